@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import open_clip
 import pytest
+import simulator
 import torch
-from helpers import FAST_SETTINGS, SHARED, TINY_CONFIG, Cli, create_dataset_files
+from helpers import FAST_SETTINGS, SHARED, TINY_CONFIG, Cli, create_dataset_files, save_timm
 from hypothesis import settings
 from safetensors.torch import save_file
 
@@ -18,6 +19,29 @@ from czsl_cache import Folders
 
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    simulator.register_backend()
+
+
+@pytest.fixture
+def simulated_device():
+    """The simulator's device module. The simulator is the default device, and any fault fails the test."""
+    if HAS_GPU:
+        pytest.skip("the simulator would hide the GPU from the other tests")
+    with simulator.enable_simulator() as module:
+        yield module
+    assert simulator.take_faults() == []
+
+
+@pytest.fixture
+def accelerator(request):
+    """The name of the GPU or, without one, of the simulator."""
+    if HAS_GPU:
+        return "cuda"
+    request.getfixturevalue("simulated_device")
+    return simulator.DEVICE_TYPE
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,6 +59,13 @@ def tiny_backbone(tmp_path_factory):
     save_file(model.state_dict(), directory / "open_clip_model.safetensors")
     (directory / "open_clip_config.json").write_text(json.dumps({"model_cfg": TINY_CONFIG, "preprocess_cfg": {}}))
     return f"open_clip:local-dir:{directory}"
+
+
+@pytest.fixture(scope="session")
+def tiny_resnet(tmp_path_factory):
+    """The name of a small random convolutional network."""
+    torch.manual_seed(0)
+    return save_timm(tmp_path_factory.mktemp("tiny") / "resnet")
 
 
 @pytest.fixture(scope="session")

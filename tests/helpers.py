@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import timm
 import torch
+from safetensors.torch import save_file
 
 from czsl_cache.artifacts.recipe import Recipe
 from czsl_cache.cli import czsl, run_command
 from czsl_cache.data.shapes import draw_image
-from czsl_cache.heads.registry import find_head
+from czsl_cache.heads.registry import find_head, get_builtin_heads
 from czsl_cache.runtime.device import select_device
 from czsl_cache.training.sampler import BatchSampler
 from czsl_cache.training.selection import open_cached_dataset, resolve_cached_settings
@@ -29,6 +31,7 @@ TINY_CONFIG = {
     "vision_cfg": {"image_size": 32, "layers": 2, "width": 64, "patch_size": 8, "head_width": 32},
     "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 32, "heads": 2, "layers": 2},
 }
+HEADS = sorted(get_builtin_heads())
 FEW_STEPS = {"epochs": 2, "min_steps": 4, "batch_size": 16}
 
 
@@ -40,6 +43,15 @@ class _FastSettings(dict):
 
 
 FAST_SETTINGS = _FastSettings(scd=FEW_STEPS | {"width": 32}, best=FEW_STEPS | {"bottleneck": 16, "hidden": 32})
+
+
+def get_deterministic_settings(head):
+    """Return fast settings under which no step depends on the device's precision or random numbers."""
+    if not FAST_SETTINGS[head]:
+        return {"precision": "float32"}
+    dropouts = {name: 0 for name in find_head(head).Settings.model_fields if "dropout" in name}
+    all_negatives = {"negatives": 40} if head == "scd" else {}
+    return FAST_SETTINGS[head] | dropouts | all_negatives | {"precision": "float32", "min_steps": 8}
 
 
 def format_set_options(settings):
@@ -60,6 +72,15 @@ def create_dataset_files(directory):
                 draw_image(attr.split()[-1].lower(), obj, rng).resize((64, 56)).save(directory / rows[-1]["image"])
     write_rows(directory / "labels.csv", rows)
     return directory
+
+
+def save_timm(directory, **config):
+    network = timm.create_model("test_resnet", pretrained_cfg_overlay={"input_size": (3, 64, 64)} | config)
+    directory.mkdir()
+    save_file(network.state_dict(), directory / "model.safetensors")
+    document = {"architecture": "test_resnet", "pretrained_cfg": network.pretrained_cfg}
+    (directory / "config.json").write_text(json.dumps(document))
+    return f"timm:local-dir:{directory}"
 
 
 def read_rows(path):

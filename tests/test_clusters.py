@@ -45,13 +45,11 @@ def test_the_lease_of_a_process_killed_on_another_host_expires(tmp_path, flock_e
         assert lock.is_locked
 
 
-def test_a_gpu_without_kernels_gets_a_single_line_error(cli, dataset_directory, monkeypatch, recwarn):
+def test_a_gpu_without_kernels_gets_a_single_line_error(accelerator, cli, dataset_directory, monkeypatch, recwarn):
     def launch_kernel(*_, **__):
         warnings.warn("Found GPU0 which is of cuda capability 6.1", stacklevel=1)
         raise torch.AcceleratorError("CUDA error: no kernel image is available for execution on the device\nDetails")
 
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "ones", launch_kernel)
     (message,) = cli.get_refusal("extract", "--data", dataset_directory).splitlines()
     assert "no kernel image" in message and "--device cpu" in message and not recwarn

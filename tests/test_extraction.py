@@ -12,7 +12,6 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-import timm
 import torch
 from helpers import FAST_SETTINGS, format_set_options, join_process, read_rows, start_process, wait_until, write_rows
 from PIL import Image
@@ -20,7 +19,6 @@ from PIL import Image
 import czsl_cache
 from czsl_cache import Folders, RunError, UserError
 from czsl_cache.backbones import load_backbone
-from czsl_cache.backbones.timm_models import Timm
 from czsl_cache.cache import manifest
 from czsl_cache.cache.shards import get_row_count
 from czsl_cache.cache.store import Feature, Store
@@ -49,7 +47,6 @@ def signal_and_fsync(file):
 os.fsync = signal_and_fsync
 """
 POOLED = Feature("crop", "pooled")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 @pytest.fixture
@@ -334,8 +331,8 @@ def test_partial_shards_are_flushed_after_the_timeout(run_pipeline, backbone, mo
     assert list(map(get_row_count, list_shards())) == [4] * 24
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_non_finite_features_are_not_stored(run_pipeline, backbone, device):
+@pytest.mark.parametrize("device", ["cpu", "auto"])
+def test_non_finite_features_are_not_stored(run_pipeline, backbone, accelerator, device):
     backbone.network.visual.proj.mul_(1e6)
     with pytest.raises(UserError, match="float16"):
         run_pipeline([(backbone, [POOLED])], device, precision="float32")
@@ -350,29 +347,17 @@ def test_thread_map_is_ordered_and_bounded():
     assert next(items) == 8
 
 
-@needs_cuda
 @pytest.mark.parametrize("precision", ["float32", "auto"])
-def test_cuda_features_equal_cpu_features(run_pipeline, backbone, dataset_copy, decoder_processes, tmp_path, precision):
+def test_accelerator_features_equal_cpu_features(
+    accelerator, run_pipeline, backbone, tiny_resnet, dataset_copy, decoder_processes, tmp_path, precision
+):
     (dataset_copy / "images/010.png").write_bytes(b"")
     requests = [
         (network, [Feature(view, kind) for view in ("crop", "aug0") for kind in network.shapes])
-        for network in (backbone, Timm("resnet18", "resnet18", timm.create_model("resnet18", num_classes=0)))
+        for network in (backbone, load_backbone(tiny_resnet))
     ]
     expected = run_pipeline(requests, "cpu", tmp_path / "cpu", precision="float32", skip_unreadable=True)
-    actual = run_pipeline(requests, "cuda", precision=precision, skip_unreadable=True)
+    actual = run_pipeline(requests, accelerator, precision=precision, skip_unreadable=True)
     for (_, features), *results in zip(requests, actual, expected, strict=True):
         for feature in features:
             assert torch.cosine_similarity(*(read_store_features(r, feature) for r in results)).min() >= 0.9995
-
-
-@needs_cuda
-def test_cuda_encoder_does_not_synchronise(backbone):
-    encoder = PixelEncoder(backbone, select_device("cuda"))
-    pixels = torch.randint(256, (8, *backbone.preprocess.shape, 3), dtype=torch.uint8).pin_memory()
-    expected = encoder(pixels, backbone.shapes)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        pending = encoder.submit_batch(pixels, backbone.shapes)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    torch.testing.assert_close(pending.wait_for_tensors(), expected)

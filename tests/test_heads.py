@@ -1,6 +1,5 @@
 """What holds for every head, and so for a new one."""
 
-import contextlib
 import copy
 import shutil
 import tracemalloc
@@ -8,9 +7,15 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from helpers import FAST_SETTINGS, create_head_and_batch, create_model_and_batch, create_test_model, format_set_options
+from helpers import (
+    FAST_SETTINGS,
+    HEADS,
+    create_head_and_batch,
+    create_model_and_batch,
+    create_test_model,
+    format_set_options,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import czsl_cache
 from czsl_cache.data.schema import Vocabulary
@@ -22,11 +27,9 @@ from czsl_cache.training.loop import find_best_epoch, fit_model
 from czsl_cache.training.optimizer import Adam
 from czsl_cache.training.step import TrainStep
 
-HEADS = sorted(get_builtin_heads())
 TRAINED = [name for name in HEADS if FAST_SETTINGS[name]]
 VARIANTS = [(name, {}) for name in TRAINED] + [("scd", {"semi_negatives": 1}), ("scd", {"positions": 24})]
 VARIANTS += [("ulao", {"hints": hints, "shortlist": 2}) for hints in ("exact", "shortlist")]
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
 
 @pytest.fixture
@@ -116,37 +119,6 @@ def test_steps_lower_the_loss_without_waiting_for_the_device(
     assert {parameter.dtype for parameter in head.parameters()} == {torch.float32}
 
 
-class RejectHostTensors(TorchDispatchMode):
-    """Fails on an array in the host's memory, which a captured step could not read."""
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        arrays = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor) and x.dim()]
-        assert not any(array.is_cpu for array in arrays), operation
-        return operation(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("name, settings", VARIANTS)
-def test_steps_and_scores_stay_on_the_device(
-    name, settings, cached_folders, dataset_directory, get_backbone, monkeypatch
-):
-    """torch's `meta` device, which holds shapes but no values, stands in for a GPU."""
-    monkeypatch.setattr("czsl_cache.cache.derived.write_tensors", lambda *_: None)
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    monkeypatch.setattr(get_builtin_heads()[name], "prepare", lambda *_: None)
-    model, batch = create_model_and_batch(
-        name, dataset_directory, get_backbone(name), cached_folders, "meta", **settings
-    )
-    head = model.head
-    train_step = TrainStep(model)
-    train_step(batch)
-    score = head.eval().scorer(head.vocabulary.candidates())
-    score(batch.features)
-    with RejectHostTensors():
-        assert score(batch.features).shape[1] == head.vocabulary.size
-        head.train()
-        train_step(batch)
-
-
 @pytest.mark.parametrize("name, reference_class", [("scd", torch.optim.Adam), ("best", torch.optim.AdamW)])
 def test_the_optimiser_is_torchs(name, reference_class, cached_folders, dataset_directory, get_backbone):
     model, _ = create_model_and_batch(name, dataset_directory, get_backbone(name), cached_folders, weight_decay=0.1)
@@ -233,24 +205,3 @@ def test_the_prior_needs_no_dense_design_matrix():
 def test_best_learns_unseen_pairs_from_real_features(cached_folders, dataset_directory):
     result = czsl_cache.train("best", dataset_directory, "resnet18", settings={"epochs": 2}, folders=cached_folders)
     assert result["test"]["open"]["obj"] > 50 and result["test"]["open"]["unseen"] > 50
-
-
-@needs_cuda
-@pytest.mark.parametrize("name, settings", VARIANTS)
-def test_cuda_agrees_with_the_cpu_and_captured_steps_with_eager_ones(
-    name, settings, cached_folders, dataset_directory, get_backbone
-):
-    fields = get_builtin_heads()[name].Settings.model_fields
-    settings = settings | {key: 0 for key in fields if "dropout" in key} | {"precision": "float32"}
-    settings |= {"negatives": 40} if name == "scd" else {}
-    totals = []
-    for device, capture in (("cpu", False), ("cuda", False), ("cuda", True)):
-        model, batch = create_model_and_batch(
-            name, dataset_directory, get_backbone(name), cached_folders, device, **settings
-        )
-        train_step = TrainStep(model, capture)
-        for step in range(8):
-            train_step.optimizer.scale_learning_rates(1 - step / 8)
-            train_step(batch)
-        totals.append(train_step.loss_sum.item())
-    assert totals[1:] == pytest.approx([totals[0]] * 2, rel=1e-2)

@@ -11,7 +11,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import FAST_SETTINGS, TINY_CONFIG, format_set_options
+from helpers import FAST_SETTINGS, TINY_CONFIG, format_set_options, save_timm
 from open_clip.pretrained import download_pretrained, get_pretrained_cfg
 from PIL import Image
 from safetensors.torch import save_file
@@ -37,15 +37,6 @@ def save_clip(directory, image_size=32, **preprocess):
     save_file(open_clip.CLIP(**config).state_dict(), directory / "open_clip_model.safetensors")
     (directory / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": preprocess}))
     return f"open_clip:local-dir:{directory}"
-
-
-def save_timm(directory, **config):
-    network = timm.create_model("test_resnet", pretrained_cfg_overlay={"input_size": (3, 64, 64)} | config)
-    directory.mkdir()
-    save_file(network.state_dict(), directory / "model.safetensors")
-    document = {"architecture": "test_resnet", "pretrained_cfg": network.pretrained_cfg}
-    (directory / "config.json").write_text(json.dumps(document))
-    return f"timm:local-dir:{directory}"
 
 
 def assert_same_as_library(backbone, transform, forward):

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..runtime.device import get_free_bytes, is_discrete_gpu
+from ..runtime.transfers import copy_to_device
 from .shards import Shard
 from .store import locate_keys
 
@@ -26,7 +28,7 @@ class FeatureTable:
         self._arrays = {i: _map_shard(shards[i]) for i in np.unique(self._shard_indices[~self.is_missing])}
         self._resident: Tensor | None = None
         self.byte_count = 2 * len(keys) * math.prod(self._shape)
-        limit = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else MAX_RESIDENT_CPU_BYTES
+        limit = get_free_bytes(device) // 2 if is_discrete_gpu(device) else MAX_RESIDENT_CPU_BYTES
         if self.byte_count <= limit and not self.is_missing.any():
             self._resident = torch.empty(len(keys), *self._shape, dtype=torch.float16, device=device)
             for start in range(0, len(keys), 4096):
@@ -46,10 +48,6 @@ class FeatureTable:
             mask = shard_indices == index
             output[mask] = self._arrays[index][shard_rows[mask]]
         return values
-
-
-def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def _map_shard(shard: Shard) -> np.ndarray:

@@ -22,7 +22,7 @@ from ..cache.labelled import make_grouped_folds
 from ..directories import Folders
 from ..errors import RunError, UserError, format_parameter
 from ..heads.registry import find_head
-from ..runtime.device import select_device
+from ..runtime.device import get_free_bytes, is_discrete_gpu, select_device
 from ..settings import Settings
 from ..storage.documents import compute_short_digest, write_json
 from ..storage.locks import create_lock
@@ -208,7 +208,8 @@ class Worker:
             evaluator.evaluate(self._resolve_settings(change), variants, objectives, report_epoch)
         finally:
             trial.set_user_attr("progress", {"values": objectives, "training_seconds": training_seconds})
-            torch.cuda.empty_cache()
+            if is_discrete_gpu(self.cached.device):
+                torch.accelerator.empty_cache()
         return float(np.mean(objectives))
 
     def _describe_trial(self, trial: FrozenTrial) -> TrialRecord:
@@ -240,7 +241,7 @@ def _get_default_worker_count(worker: Worker) -> int:
     """A small label space leaves a GPU idle between kernels, so up to four trials share one."""
     cached, head_class = worker.cached, worker.head_class
     if (
-        cached.device.type != "cuda"
+        not is_discrete_gpu(cached.device)
         or cached.dataset.size > 2000
         or worker.space.axes.keys() <= head_class.get_scoring_settings()
     ):
@@ -250,7 +251,7 @@ def _get_default_worker_count(worker: Worker) -> int:
         for name, base in worker.bases.items()
         for feature in head_class.features(base)
     )
-    return int(np.clip(torch.cuda.mem_get_info(cached.device)[0] // worker_bytes, 1, 4))
+    return int(np.clip(get_free_bytes(cached.device) // worker_bytes, 1, 4))
 
 
 def run_sweep(

@@ -14,6 +14,7 @@ from ..data.views import get_patch_grids, unpack_images
 from ..errors import RunError, UserError
 from ..runtime.device import get_dtype_name, select_dtype
 from ..runtime.logging import logger
+from ..runtime.transfers import Download, Uploader, start_download
 
 MIN_COSINE = 0.9995
 """The lowest accepted cosine similarity between our pooled features and the library's."""
@@ -24,17 +25,15 @@ class PendingFeatures:
     """One batch's float16 host tensors, which a GPU may still be writing."""
 
     backbone_name: str
-    tensors: dict[str, Tensor]
-    copy_event: torch.cuda.Event | None
+    download: Download
 
     def wait_for_tensors(self) -> dict[str, Tensor]:
         """Return the tensors by kind when they are complete. Raise `UserError` if a value is not finite."""
-        if self.copy_event is not None:
-            self.copy_event.synchronize()
-        for kind, values in self.tensors.items():
+        tensors = self.download.wait_for_tensors()
+        for kind, values in tensors.items():
             if not np.isfinite(values.numpy()).all():  # torch would start an OpenMP pool for the calling thread.
                 raise UserError(f"The '{kind}' features of {self.backbone_name} do not fit in float16.")
-        return self.tensors
+        return tensors
 
 
 class PixelEncoder:
@@ -48,7 +47,7 @@ class PixelEncoder:
         self._encode = backbone.encoder(device, self.dtype)
         self.batch_size = backbone.batch_size * (1 if device.type == "cpu" else 8)
         self._is_automatic = precision == "auto"
-        self._copy_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._uploader = Uploader(device)
 
     def _switch_to_float32(self, reason: str) -> None:
         logger.info(f"{self.backbone.name} in {get_dtype_name(self.dtype)}: {reason}; using float32.")
@@ -83,16 +82,6 @@ class PixelEncoder:
                 f"transform and forward pass, below {MIN_COSINE}. This backbone is not supported."
             )
 
-    def _copy_to_device(self, pixels: Tensor) -> Tensor:
-        if self._copy_stream is None:
-            return pixels.to(self.device)
-        with torch.cuda.stream(self._copy_stream):
-            pixels = pixels.to(self.device, non_blocking=True)
-        compute_stream = torch.cuda.current_stream(self.device)
-        compute_stream.wait_stream(self._copy_stream)
-        pixels.record_stream(compute_stream)
-        return pixels
-
     def _encode_pixels(self, pixels: Tensor, kinds: Collection[str]) -> dict[str, Tensor]:
         return self._encode(normalize_pixels(pixels, self.backbone.preprocess), kinds)
 
@@ -100,7 +89,8 @@ class PixelEncoder:
         """Encode a batch of the `aspect` view, in one forward pass for each grid of patches."""
         size, features = self.backbone.preprocess.patch_size, dict[str, Tensor]()
         grids, grid_indices = get_patch_grids(packed).unique(dim=0, return_inverse=True)
-        pixels, order = self._copy_to_device(packed), self._copy_to_device(grid_indices.argsort(stable=True))
+        pixels = self._uploader.upload_tensor(packed)
+        order = self._uploader.upload_tensor(grid_indices.argsort(stable=True))
         for grid, indices in zip(grids.tolist(), order.split(grid_indices.bincount().tolist()), strict=True):
             images = unpack_images(pixels[indices], grid, size)
             for kind, values in self._encode_pixels(images, kinds).items():
@@ -109,21 +99,16 @@ class PixelEncoder:
 
     @torch.no_grad()
     def submit_batch(self, pixels: Tensor, kinds: Collection[str], view: str = "crop") -> PendingFeatures:
-        """Start encoding a `view`'s `pixels`. On CUDA, with pinned `pixels`, this does not synchronise."""
+        """Start encoding a `view`'s `pixels`. On a GPU, this does not synchronise."""
         inaccurate_kinds = self.backbone.float32_kinds.intersection(kinds)
         if self._is_automatic and self.dtype == torch.bfloat16 and inaccurate_kinds:
             self._switch_to_float32(f"`{min(inaccurate_kinds)}` features are inaccurate")
         if view == "aspect":
             features = self._encode_packed(pixels, kinds)
         else:
-            features = self._encode_pixels(self._copy_to_device(pixels), kinds)
-        # A non-blocking copy from CUDA allocates pinned memory.
-        is_cuda = self.device.type == "cuda"
-        tensors = {kind: features[kind].half().contiguous().to("cpu", non_blocking=is_cuda) for kind in kinds}
-        event = (
-            torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(blocking=True)) if is_cuda else None
-        )
-        return PendingFeatures(self.backbone.name, tensors, event)
+            features = self._encode_pixels(self._uploader.upload_tensor(pixels), kinds)
+        stored_features = {kind: features[kind].half().contiguous() for kind in kinds}
+        return PendingFeatures(self.backbone.name, start_download(stored_features, self.device))
 
     def __call__(self, pixels: Tensor, kinds: Collection[str], view: str = "crop") -> dict[str, Tensor]:
         """Return the features as the cache stores them: float16, on the CPU."""

@@ -18,7 +18,7 @@ from ..data.dataset import Dataset
 from ..data.images import ImageReadError, catch_read_error, read_image_bytes
 from ..data.splits import get_missing_splits
 from ..errors import UserError, format_items, format_parameter
-from ..runtime.device import get_device_name, get_dtype_name, retain_freed_memory
+from ..runtime.device import get_device_name, get_dtype_name, is_discrete_gpu, retain_freed_memory
 from ..runtime.logging import logger, track_progress
 from ..storage.atomic import format_size, require_space
 from .encoder import PixelEncoder
@@ -78,7 +78,7 @@ def extract_features(
 
     errors: dict[int, str] = {}
     if jobs:
-        loader = BatchLoader(index, jobs, [b.preprocess.geometry for b in backbones], device.type == "cuda")
+        loader = BatchLoader(index, jobs, [b.preprocess.geometry for b in backbones], is_discrete_gpu(device))
         with loader.start_workers() as decode:  # Subprocesses start while the encoders are being created.
             encoders = {
                 number: _create_encoder(backbones[number], device, precision, (index.paths[row] for row in rows))

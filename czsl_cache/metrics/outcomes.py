@@ -50,11 +50,7 @@ class OutcomeCollector:
 
     def add(self, block: Any) -> None:
         if not isinstance(block, np.ndarray) and block.device.type != "cpu":
-            if isinstance(self._masks, np.ndarray):
-                self._masks = block.new_tensor(self._masks)
-            scores, columns = (block[:, None] + self._masks).topk(self._k)
-            self._scores.append(scores.cpu().numpy())
-            self._columns.append(columns.cpu().numpy())
+            self._add_device_block(block)
             return
         block = np.asarray(block)
         parts = np.array_split(block, min(len(block), -(-block.size // _SCORES_PER_THREAD)))
@@ -62,6 +58,21 @@ class OutcomeCollector:
             for scores, columns in (pool.map if len(parts) > 1 else map)(self._find_top_scores, parts):
                 self._scores.append(scores)
                 self._columns.append(columns)
+
+    def _add_device_block(self, block: Any) -> None:
+        """`max` returns the lowest column in a tie, as on the host. `topk` may return any."""
+        if isinstance(self._masks, np.ndarray):
+            self._masks = block.new_tensor(self._masks)
+        masked = block[:, None] + self._masks
+        scores = np.empty((len(block), 2, self._k))
+        columns = np.empty(scores.shape, np.int64)
+        for rank in range(self._k):
+            top_scores, top_columns = masked.max(2)
+            masked.scatter_(2, top_columns[..., None], -np.inf)
+            scores[..., rank] = top_scores.cpu().numpy()
+            columns[..., rank] = top_columns.cpu().numpy()
+        self._scores.append(scores)
+        self._columns.append(columns)
 
     def _find_top_scores(self, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the top scores and their columns, the lowest column in a tie. Chunks fit in the CPU cache."""

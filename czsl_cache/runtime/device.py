@@ -13,11 +13,8 @@ from ..errors import UserError, format_parameter
 
 def select_device(name: str | None = None) -> torch.device:
     """Return the device `name`, by default the fastest available. Under torchrun, `LOCAL_RANK` selects the GPU."""
-    if name in (None, "auto"):
-        if torch.cuda.is_available():
-            name = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-        else:
-            name = "mps" if torch.backends.mps.is_available() else "cpu"
+    if name is None or name == "auto":
+        name = _get_default_device_name()
     try:
         # Only a kernel launch shows that torch was not built for a GPU. Its warning would repeat the error.
         with warnings.catch_warnings(action="ignore"):
@@ -28,9 +25,24 @@ def select_device(name: str | None = None) -> torch.device:
             f"torch {torch.__version__} cannot use the device '{name}' ({reason}). Install a torch build that "
             f"supports it, or pass {format_parameter('device', 'cpu')}."
         ) from error
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if is_discrete_gpu(device):
+        torch.accelerator.set_device_index(device)
+        # By default, cuDNN rounds the inputs of a float32 convolution to a 10-bit mantissa.
+        torch.backends.cudnn.allow_tf32 = False
     return device
+
+
+def _get_default_device_name() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return "cpu"
+    index = int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
+    return f"{accelerator.type}:{index}"
+
+
+def is_discrete_gpu(device: torch.device) -> bool:
+    """Return whether `device` has its own memory and streams. Apple's GPU has neither."""
+    return device.type not in ("cpu", "mps")
 
 
 def select_dtype(device: torch.device, precision: str = "auto", gradients: bool = False) -> torch.dtype:
@@ -41,10 +53,11 @@ def select_dtype(device: torch.device, precision: str = "auto", gradients: bool 
     if precision != "auto":
         dtype: torch.dtype = getattr(torch, precision)
         return dtype
-    if device.type == "cuda":
+    if is_discrete_gpu(device):
         if not gradients:
             return torch.float16
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+        has_bfloat16 = torch.get_device_module(device).is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bfloat16 else torch.float32
     capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     if device.type == "cpu" and capabilities.get("avx512_bf16"):
         return torch.bfloat16
@@ -61,7 +74,13 @@ def get_dtype_name(dtype: torch.dtype) -> str:
 
 
 def get_device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return torch.get_device_module(device).get_device_name(device) if is_discrete_gpu(device) else device.type
+
+
+def get_free_bytes(device: torch.device) -> int:
+    """Return the free memory of a discrete GPU."""
+    free_bytes, _ = torch.accelerator.get_memory_info(device)
+    return free_bytes
 
 
 @cache

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from ..runtime.graphs import supports_graphs
 from .sources import Model
 
 
@@ -14,7 +15,7 @@ class Adam:
     """torch's functional fused Adam over a model's parameters.
 
     The `torch.optim` classes import the compiler, which doubles start-up time. Here the state is a flat
-    dictionary for safetensors, and on CUDA the learning rates are tensors that a graph can read.
+    dictionary for safetensors, and on a GPU the learning rates are tensors that a graph can read.
     """
 
     def __init__(self, model: Model) -> None:
@@ -28,7 +29,7 @@ class Adam:
                 self.state |= {f"{moment}.{name}": torch.zeros_like(parameter) for moment in ("mean", "square")}
         self._averaged = dict(model.module.named_parameters()) if head.settings.average else {}
         self.state |= {f"average.{name}": value.detach().clone() for name, value in self._averaged.items()}
-        self._factor = torch.ones((), device=device) if device.type == "cuda" else 1.0
+        self._factor = torch.ones((), device=device) if supports_graphs(device) else 1.0
 
     def scale_learning_rates(self, factor: float) -> None:
         self._factor = self._factor.fill_(factor) if isinstance(self._factor, Tensor) else factor

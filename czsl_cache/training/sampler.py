@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ..cache.reader import copy_to_device
 from ..data.dataset import TRAIN, Dataset
 from ..data.schema import UNKNOWN
 from ..heads import Batch, Features
 from ..heads.base import TARGETS_KEY
+from ..runtime.transfers import copy_to_device
 from .sources import Model
 
 

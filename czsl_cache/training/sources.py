@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..cache.cached_dataset import CachedDataset
-from ..cache.reader import copy_to_device
 from ..cache.store import Feature
 from ..evaluation.scoring import create_feature_loader
 from ..heads import Batch, Features, Head
+from ..runtime.transfers import copy_to_device
 
 
 class FeatureSource(nn.Module):

@@ -1,51 +1,147 @@
-"""One optimisation step: eager on a CPU, and replayed from a captured graph on CUDA."""
+"""One optimisation step: eager, or on a GPU replayed from a captured graph that has matched an eager step."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..heads import Batch
+from ..runtime.graphs import capture_graph, supports_graphs
+from ..runtime.logging import logger
 from .optimizer import Adam
 from .sources import Model
 
-_WARMUP_STEPS = 3
+WARMUP_STEP_COUNT = 3
+MAX_REPLAY_ERROR = 0.02
+"""Relative to the eager step's update. It allows for atomic additions, whose order varies, in half precision."""
+
+
+class _Snapshot(NamedTuple):
+    """A copy of everything that a step modifies."""
+
+    tensors: dict[tuple[str, str], Tensor]
+    rng_state: Tensor
+
+
+class _Graph(NamedTuple):
+    replay: Callable[[], None]
+    batch: Batch
+    """The tensors that `replay` reads."""
+
+    def run_step(self, batch: Batch) -> None:
+        for destination, source in zip(_list_tensors(self.batch), _list_tensors(batch), strict=True):
+            destination.copy_(source)
+        self.replay()
 
 
 class TrainStep:
     """Takes steps on batches of one shape, and sums their losses on the device."""
 
     def __init__(self, model: Model, capture: bool = True) -> None:
-        device = model.head.context.device
-        self.model, self.optimizer, self.step_count = model, Adam(model), 0
-        self.loss_sum = torch.zeros((), device=device)
-        self._capture = capture and model.head.capturable and model.source.capturable and device.type == "cuda"
-        self._graph: tuple[torch.cuda.CUDAGraph, Batch] | None = None
+        self.model = model
+        self.optimizer = Adam(model)
+        self.step_count = 0
+        self._device = model.head.context.device
+        self.loss_sum = torch.zeros((), device=self._device)
+        is_capturable = model.head.capturable and model.source.capturable and supports_graphs(self._device)
+        self._capture_stream = torch.Stream(self._device) if capture and is_capturable else None
+        self._graph: _Graph | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._graph is not None
 
     def __call__(self, batch: Batch) -> None:
         self.step_count += 1
-        if not self._capture:
-            self._run_step(batch)
-        elif self.step_count <= _WARMUP_STEPS:  # Capture needs its kernels to have run on a side stream.
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                self._run_step(batch)
-            torch.cuda.current_stream().wait_stream(stream)
+        if self._graph is not None:
+            self._graph.run_step(batch)
+        elif self._capture_stream is not None and self.step_count <= WARMUP_STEP_COUNT + 1:
+            self._run_on_capture_stream(batch, self._capture_stream)
         else:
-            if self._graph is None:
-                self._graph = torch.cuda.CUDAGraph(), batch
-                with torch.cuda.graph(self._graph[0]):
-                    self._run_step(batch)
-            graph, static_batch = self._graph
-            for static, tensor in zip(_get_tensors(static_batch), _get_tensors(batch), strict=True):
-                static.copy_(tensor)
-            graph.replay()
+            self._run_eager_step(batch)
 
-    def _run_step(self, batch: Batch) -> None:
+    def _run_eager_step(self, batch: Batch) -> None:
         loss = self.model.compute_loss(batch)
         loss.backward()
         self.optimizer.step()
         self.loss_sum += loss.detach()
 
+    def _run_on_capture_stream(self, batch: Batch, stream: torch.Stream) -> None:
+        """Take a warm-up step, or the step after them. Capture needs its kernels to have run on its stream."""
+        main_stream = torch.accelerator.current_stream(self._device)
+        stream.wait_stream(main_stream)
+        with stream:
+            if self.step_count <= WARMUP_STEP_COUNT:
+                self._run_eager_step(batch)
+            else:
+                self._graph = self._run_step_and_capture(batch, stream)
+        main_stream.wait_stream(stream)
 
-def _get_tensors(batch: Batch) -> list[Tensor]:
+    def _run_step_and_capture(self, batch: Batch, stream: torch.Stream) -> _Graph | None:
+        """Take an eager step. Return its graph if a replay from the same state gives the same update."""
+        initial = self._take_snapshot()
+        self._run_eager_step(batch)
+        expected = self._take_snapshot()
+        try:
+            graph = _Graph(capture_graph(partial(self._run_eager_step, batch), stream), batch)
+            self._restore_snapshot(initial)
+            graph.replay()
+            _check_replay(initial, expected, self._take_snapshot())
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            logger.info(f"The step is not replayed from a graph, so training continues eagerly: {reason}")
+            return None
+        finally:
+            self.model.module.zero_grad()
+            self._restore_snapshot(expected)
+        return graph
+
+    def _collect_state(self) -> dict[tuple[str, str], Tensor]:
+        """Return the tensors that a step modifies, by the group in which they are compared and by name."""
+        state = {("the loss", ""): self.loss_sum}
+        for name, parameter in self.model.module.named_parameters():
+            state["the parameters", name] = parameter.detach()
+        for name, buffer in self.model.module.named_buffers():
+            state[f"the buffer `{name}`", name] = buffer
+        for name, tensor in self.optimizer.state.items():
+            state[f"the optimiser's `{name.partition('.')[0]}`", name] = tensor
+        return state
+
+    def _take_snapshot(self) -> _Snapshot:
+        tensors = {key: tensor.clone() for key, tensor in self._collect_state().items()}
+        return _Snapshot(tensors, torch.get_device_module(self._device).get_rng_state(self._device))
+
+    @torch.no_grad()
+    def _restore_snapshot(self, snapshot: _Snapshot) -> None:
+        for key, tensor in self._collect_state().items():
+            tensor.copy_(snapshot.tensors[key])
+        torch.get_device_module(self._device).set_rng_state(snapshot.rng_state, self._device)
+
+
+def _check_replay(initial: _Snapshot, expected: _Snapshot, actual: _Snapshot) -> None:
+    """Raise `RuntimeError` unless `actual` is close to `expected`, relative to the update from `initial`.
+
+    Parameters are compared together, since Adam amplifies the rounding noise of one whose gradient is nearly zero.
+    """
+    squared_updates: dict[str, float] = defaultdict(float)
+    squared_errors: dict[str, float] = defaultdict(float)
+    for key, expected_tensor in expected.tensors.items():
+        group, _ = key
+        squared_updates[group] += _compute_squared_distance(initial.tensors[key], expected_tensor)
+        squared_errors[group] += _compute_squared_distance(actual.tensors[key], expected_tensor)
+    for group, squared_error in squared_errors.items():
+        if not squared_error <= MAX_REPLAY_ERROR**2 * squared_updates[group]:  # It also rejects NaN.
+            raise RuntimeError(f"a replay and an eager step differ in {group}.")
+
+
+def _compute_squared_distance(first: Tensor, second: Tensor) -> float:
+    """Equal infinities, such as those of a mask, have distance 0."""
+    differences = torch.where(first == second, 0, first.double() - second.double())
+    return differences.square().sum().item()
+
+
+def _list_tensors(batch: Batch) -> list[Tensor]:
     return [*batch.features.values(), batch.attr, batch.obj, batch.pair]
