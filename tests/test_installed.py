@@ -21,7 +21,7 @@ def run_installed(name, *arguments, **environment):
 def test_extract_writes_only_its_progress_to_standard_error(folders, dataset_directory, tiny_backbone):
     arguments = ["--data", dataset_directory, "--backbone", tiny_backbone, "--for", "zeroshot"]
     process = run_installed("czsl", "extract", *arguments, "--precision", "float32", "--json")
-    assert re.fullmatch(r"toy, .+: 96 of 96 images to encode, .+\n", process.stderr), process.stderr
+    assert re.fullmatch(r"toy, .+: up to 96 of 96 images to encode, .+\n", process.stderr), process.stderr
     assert (process.returncode, json.loads(process.stdout)[0]["encoded"]) == (0, 96)
 
 
@@ -36,6 +36,16 @@ def test_predict_writes_nothing_to_standard_error(folders, get_trained_run, data
 def test_a_usage_error_is_one_line_with_status_2(folders):
     process = run_installed("czsl-train", "--backbone", "a", "--backbone", "b")
     assert (process.returncode, process.stderr) == (2, "Error: --backbone takes one value, but got 'a' and 'b'.\n")
+
+
+@pytest.mark.parametrize("environment, expected", [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "active"}, "ACTIVE")])
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the settings of GNU OpenMP")
+def test_idle_threads_sleep_unless_the_user_has_set_a_policy(monkeypatch, environment, expected):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    process = run_installed("czsl", "settings", "csp", OMP_DISPLAY_ENV="verbose", **environment)
+    spin_counts = set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", process.stderr))
+    assert f"OMP_WAIT_POLICY = '{expected}'" in process.stderr
+    assert (spin_counts == {"0"}) == (expected == "PASSIVE")
 
 
 def test_exit_handlers_run_and_buffered_output_is_flushed():

@@ -162,7 +162,8 @@ def tiny_siglip(tmp_path, monkeypatch):
     }  # fmt: skip
     (directory / "tokenizer.json").write_text(json.dumps(tokenizer))
     (directory / "tokenizer_config.json").write_text(json.dumps({"pad_token": "<pad>"}))
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _repository, name: str(directory / name))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
     return f"open_clip:local-dir:{directory}"
 
 
@@ -176,6 +177,12 @@ def test_siglips_text_features_equal_open_clips(tiny_siglip):
         tower.encode_texts(["red " * 12])
 
 
+def test_a_local_siglip_without_a_tokenizer_names_the_files(tiny_siglip, dataset_directory, cli, tmp_path):
+    (tmp_path / "siglip/tokenizer.json").unlink()
+    message = cli.get_refusal("extract", "--data", dataset_directory, "--backbone", tiny_siglip)
+    assert f"{tmp_path / 'siglip'} needs the files tokenizer.json" in message
+
+
 def test_siglip_serves_zeroshot_and_best_from_one_view(tiny_siglip, dataset_directory, folders):
     (extracted,) = czsl_cache.extract(dataset_directory, [tiny_siglip])
     assert extracted["features"] == ["aspect/grid", "aspect/layers", "aspect/pooled", "aspect/spread"]
@@ -186,6 +193,10 @@ def test_siglip_serves_zeroshot_and_best_from_one_view(tiny_siglip, dataset_dire
     assert biases[0] != biases[1]
     (result,) = czsl_cache.load_run(run).predict(next(dataset_directory.rglob("*.png")))
     assert 0 < result["attrs"][0]["probability"] <= 1
+    (result,) = czsl_cache.load_run(run).predict(
+        next(dataset_directory.rglob("*.png")), pairs=[("blue", "object")], tag_novel=True
+    )
+    assert result["predictions"][0]["attr"] == "blue"
     with pytest.raises(UserError, match="causal"):
         czsl_cache.train("ulao", dataset_directory, tiny_siglip)
 

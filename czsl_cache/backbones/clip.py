@@ -69,7 +69,11 @@ def load(name: str, spec: str) -> "Clip":
         if not quick_gelu and _has_openai_weights(network):
             network, quick_gelu = create(force_quick_gelu=True), True
     with refuse_unsupported(name):
-        return Clip(name, network, config | {"quick_gelu": quick_gelu})
+        return Clip(name, network, config | {"quick_gelu": quick_gelu}, get_local_directory(spec))
+
+
+def get_local_directory(spec: str) -> Path | None:
+    return Path(spec.removeprefix("local-dir:")) if spec.startswith("local-dir:") else None
 
 
 def _has_openai_weights(network: nn.Module) -> bool:
@@ -86,7 +90,9 @@ def has_standard_text_tower(config: Mapping[str, Any]) -> bool:
 
 
 class Clip(Backbone):
-    def __init__(self, name: str, network: Any, config: dict[str, Any]) -> None:
+    def __init__(self, name: str, network: Any, config: dict[str, Any], directory: Path | None = None) -> None:
+        """`directory` is that of a local model, which may have its tokenizer."""
+        self._directory = directory
         self.name, self.network, self.config = name, network.eval().requires_grad_(False), config
         self.architecture = {"quick_gelu": config["quick_gelu"]}
         self.has_text, self.has_fixed_text = has_standard_text_tower(config), has_siglip_text_tower(config)
@@ -141,7 +147,7 @@ class Clip(Backbone):
         if self.has_text:
             return {name: value for name, value in state.items() if not name.startswith("visual.")}
         with report_load_errors(self.name):
-            return collect_text_weights(state, self.config)
+            return collect_text_weights(state, self.config, self._directory)
 
     def text_tower(self, device: torch.device, dtype: torch.dtype) -> TextEncoder | None:
         if self.has_fixed_text:

@@ -45,7 +45,7 @@ def restore_backbone(name: str, identity: Mapping[str, Any]) -> Backbone:
             config, checkpoint = _open_checkpoint(spec)
             is_supported = has_standard_text_tower(config) or has_siglip_text_tower(config)
             if is_supported and checkpoint.compute_digest() == identity["weights"]:
-                return RestoredClip(name, checkpoint, config, identity)
+                return RestoredClip(name, checkpoint, config, identity, clip.get_local_directory(spec))
     backbone = load_backbone(name)
     backbone.restore(identity)
     return backbone
@@ -53,8 +53,7 @@ def restore_backbone(name: str, identity: Mapping[str, Any]) -> Backbone:
 
 def _open_checkpoint(spec: str) -> tuple[dict[str, Any], Checkpoint]:
     """Return the model configuration and the checkpoint of an open_clip `spec`."""
-    if spec.startswith("local-dir:"):
-        directory = Path(spec.partition(":")[2])
+    if directory := clip.get_local_directory(spec):
         config = json.loads((directory / "open_clip_config.json").read_bytes())["model_cfg"]
         return config, Checkpoint(directory / _WEIGHTS_FILE)
     model, _, tag = spec.partition("/")
@@ -83,7 +82,15 @@ def _fetch_weights(repository: str) -> Path:
 class RestoredClip(Clip):
     """A CLIP or SigLIP model for inference. Each tower reads its weights from a verified checkpoint on first use."""
 
-    def __init__(self, name: str, checkpoint: Checkpoint, config: dict[str, Any], identity: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        checkpoint: Checkpoint,
+        config: dict[str, Any],
+        identity: Mapping[str, Any],
+        directory: Path | None,
+    ) -> None:
+        self._directory = directory
         self.name, self._checkpoint, self.architecture = name, checkpoint, identity["architecture"]
         self.has_text, self.has_fixed_text = has_standard_text_tower(config), has_siglip_text_tower(config)
         self.config = config | self.architecture | {"scale": float(checkpoint.read_tensor("logit_scale").exp())}
@@ -124,7 +131,7 @@ class RestoredClip(Clip):
     def _collect_text_weights(self) -> dict[str, Tensor]:
         state = {f"text.{name}": value for name, value in LazyStateDict(self._checkpoint, "text.").items()}
         with report_load_errors(self.name):
-            return collect_text_weights(state, self.config)
+            return collect_text_weights(state, self.config, self._directory)
 
     def text_tower(self, device: torch.device, dtype: torch.dtype) -> TextEncoder:
         if self.has_fixed_text:

@@ -71,6 +71,8 @@ def run_command(command: click.Command, arguments: list[str] | None = None) -> i
 def main(command: click.Command = czsl) -> None:
     # Importing torch and reading labels allocate many long-lived objects, which the collector would rescan.
     gc.set_threshold(GC_THRESHOLD)
+    # Idle OpenMP threads otherwise spin, which starves the working ones on a busy machine. torch reads it at import.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     status: int | None = None
 
     # Destroying torch's objects takes the interpreter a second or more. This handler is registered before those

@@ -1,6 +1,5 @@
 """SigLIP's text tower. It attends over a padded context in both directions, so prompts share no computation."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from ...errors import UserError
 from ...runtime.logging import track_progress
 from ...storage.tensors import read_tensor_metadata, read_tensors
 from ..blocks import FrozenLayerNorm, build_blocks, compute_attention
+from .tokenizer import fetch_tokenizer_json, load_tokenizer
 from .tower import TEXT_TOWER_FILE, import_tokenizer_module
 
 _BATCH_SIZE = 16
@@ -25,19 +25,14 @@ def has_siglip_text_tower(config: Mapping[str, Any]) -> bool:
     return "hf_tokenizer_name" in text and "hf_model_name" not in text and text.items() >= expected.items()
 
 
-def collect_text_weights(state: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+def collect_text_weights(
+    state: Mapping[str, Tensor], config: Mapping[str, Any], model_directory: Path | None
+) -> dict[str, Tensor]:
     """Return the text tower's entries of a model's `state`, with the JSON of its tokenizer as bytes."""
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Padding, Tokenizer
-
-    download = partial(hf_hub_download, config["text_cfg"]["hf_tokenizer_name"])
-    tokenizer = Tokenizer.from_file(download("tokenizer.json"))
-    pad_token = json.loads(Path(download("tokenizer_config.json")).read_bytes())["pad_token"]
-    pad_id, length = tokenizer.compile().token_to_id(pad_token), config["text_cfg"]["context_length"]
-    assert pad_id is not None, pad_token
-    tokenizer.truncation, tokenizer.padding = None, Padding(pad_id=pad_id, pad_token=pad_token, length=length)
+    text_config = config["text_cfg"]
+    tokenizer = fetch_tokenizer_json(text_config["hf_tokenizer_name"], model_directory, text_config["context_length"])
     weights = {name.removeprefix("text."): value for name, value in state.items() if name.startswith("text.")}
-    return weights | {"tokenizer": torch.frombuffer(bytearray(tokenizer.to_str().encode()), dtype=torch.uint8)}
+    return weights | {"tokenizer": torch.frombuffer(bytearray(tokenizer.encode()), dtype=torch.uint8)}
 
 
 class SiglipTextTower:
@@ -59,13 +54,11 @@ class SiglipTextTower:
     @cached_property
     def _parts(self) -> tuple[Mapping[str, Tensor], Any, nn.ModuleList, FrozenLayerNorm]:
         """The weights, the tokenizer, the blocks and the output norm."""
-        from tokenizers import Tokenizer
-
         weights, eps = self._load_weights(), self._config.get("norm_kwargs", {}).get("eps", 1e-5)
         is_tanh = self._config.get("act_kwargs", {}).get("approximate") == "tanh"
         return (
             weights,
-            Tokenizer.from_str(weights["tokenizer"].numpy().tobytes().decode()).compile(),
+            load_tokenizer(weights["tokenizer"].numpy().tobytes().decode()),
             build_blocks(weights, "gelu_tanh" if is_tanh else "gelu", self.device, self.dtype, eps),
             FrozenLayerNorm(weights, "ln_final", self.device, eps),
         )
