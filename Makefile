@@ -33,11 +33,11 @@ demo: install
 	$(BIN)/czsl reproduce pipelines/shapes/zeroshot.toml pipelines/shapes/ulao.toml $(DEMO) --seeds 0
 
 extract: install
-	$(BIN)/czsl data get "$(DATA)"
+	$(BIN)/czsl data get "$(DATA)" $(addprefix --archive ,$(ARCHIVES))
 	$(BIN)/czsl extract --data "$(DATA)" $(addprefix --backbone ,$(BACKBONE)) $(OPTIONS)
 
 reproduce: install
-	$(BIN)/czsl data get "$(DATA)"
+	$(BIN)/czsl data get "$(DATA)" $(addprefix --archive ,$(ARCHIVES))
 	$(BIN)/czsl reproduce $(RECIPES) --data "$(DATA)" \
 		$(if $(filter file,$(origin BACKBONE)),,--backbone $(BACKBONE)) $(OPTIONS)
 

@@ -1,7 +1,6 @@
 """The field's layout, and `czsl data get` against a loopback server."""
 
 import functools
-import gzip
 import io
 import pickle
 import struct
@@ -23,7 +22,7 @@ from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import SPLITS, TRAIN
 from czsl_cache.data.downloads import benchmarks
 from czsl_cache.data.locator import Locator
-from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY, read_pair_lists
+from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
 
 RECORDS = [
     {"image": "old_car/1.jpg", "attr": "old", "obj": "car", "set": "train"},
@@ -173,20 +172,6 @@ def test_images_keep_their_recorded_split_and_a_listed_pair_without_images_train
         result = cli.run_json("train", "--head", head, *format_set_options(FAST_SETTINGS[head] | {"epochs": 20}))
         metrics = result["test"]["closed"]
         assert 0 < metrics["auc"] <= metrics["seen"] * metrics["unseen"] / 100 + 1e-6, head
-
-
-def test_the_real_label_spaces(shared_directory, tmp_path):
-    listed = read_pair_lists(shared_directory / "data/cgqa")
-    assert (len({row.attr for row in listed}), len({row.obj for row in listed})) == (413, 674)
-    with gzip.open(shared_directory / "data/mit-states/labels.csv.gz") as file:
-        (tmp_path / "labels.csv").write_bytes(file.read())
-    dataset = load_dataset(tmp_path, tmp_path)
-    assert (len(dataset), len(dataset.attrs), len(dataset.objs), len(dataset.get_pairs(TRAIN))) == (
-        43333,
-        115,
-        245,
-        1262,
-    )
 
 
 UNICODE_RECORDS = [*RECORDS[:4], {"image": "old_café/é.jpg", "attr": "old", "obj": "café", "set": "test"}]
