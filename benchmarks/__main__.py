@@ -14,7 +14,7 @@ import click
 
 from czsl_cache.runtime.parallel import get_core_count
 
-from . import extraction, measurements
+from . import extraction, measurements, pipeline
 from .measurements import HAS_GPU, BaselineSeconds, MatmulRate, StepTiming, measure_command
 from .synthetic import DATASET_SIZES, LARGE_DATASET, prepare_features
 
@@ -163,17 +163,14 @@ class Suite:
                 yield format_rate_row(f"{work}, after start-up", rates.after_start, rates.encoder, "encoder alone")
 
     def measure_pipeline(self) -> Iterator[Row]:
+        """Each data set takes about a minute to decode on up to 8 cores."""
         core_count = min(get_core_count(), 8)
-        for ratio, slower_stage in ((2.0, "the delay"), (0.5, "decoding alone")):
-            rates = run_in_process(
-                extraction.measure_fixed_delay, self.directory, SMALL_IMAGE, 4096 * core_count, ratio
-            )
-            yield format_rate_row(
-                f"pipeline, encoder delay of {ratio} × decoding", *rates, slower_stage, "target 0.85x"
-            )
-        for size, count, notes in ((SMALL_IMAGE, 4096 * core_count, ""), (LARGE_IMAGE, 32 * core_count, "target 2x")):
-            rates = run_in_process(extraction.measure_decoding, self.directory, size, count)
-            yield format_rate_row(f"decoding, JPEGs of {size[0]} × {size[1]}", *rates, "the peer's DataLoader", notes)
+        for size, count in ((SMALL_IMAGE, 50_000 * core_count), (LARGE_IMAGE, 1024 * core_count)):
+            rates = run_in_process(pipeline.measure_pipeline, self.directory, size, count)
+            work = f"`czsl extract`, {count:,} JPEGs of {size[0]} × {size[1]}"
+            notes = f"{rates.after_imports:,.1f} images/s after the imports; target"
+            yield format_rate_row(work, rates.command, rates.decoding, "decoding alone", f"{notes} 0.85x")
+            yield format_rate_row(work, rates.command, rates.peer, "the peer's DataLoader", "target 2x")
 
     def measure_evaluation(self) -> Iterator[Row]:
         self._prepare_features("C-GQA")
@@ -223,11 +220,11 @@ class Suite:
 def main(parts: tuple[str, ...]) -> None:
     """Run the named parts, or all except `gpu`. It needs Linux, 12 GB of memory and 13 GB of temporary disk.
 
-    `gpu` runs the CUDA tests, the extraction rows and the training runs, and exits with status 1 if a test fails.
+    `gpu` runs the accelerator tests, the extraction rows and the training runs. A failed test gives status 1.
     """
     if "gpu" in parts and not HAS_GPU:
-        raise click.UsageError("The part `gpu` needs a CUDA device, and torch finds none.")
-    test_command = [sys.executable, "-m", "pytest", "-q", "-k", "cuda"]
+        raise click.UsageError("The part `gpu` needs a GPU, and torch finds none.")
+    test_command = [sys.executable, "-m", "pytest", "-q", "-k", "accelerator"]
     test_status = "gpu" in parts and subprocess.run(test_command, cwd=Path(__file__).parents[1]).returncode
     with tempfile.TemporaryDirectory() as directory:
         suite = Suite(Path(directory))
@@ -239,7 +236,7 @@ def main(parts: tuple[str, ...]) -> None:
     if rate := vars(suite).get("matmul_rate"):
         click.echo(f"Matrix products on {rate.device}: {rate.flops / 1e9:,.0f} GFLOP/s in {rate.precision}.")
     if test_status:
-        raise click.ClickException(f"The CUDA tests failed: pytest exited with status {test_status}.")
+        raise click.ClickException(f"The accelerator tests failed: pytest exited with status {test_status}.")
 
 
 if __name__ == "__main__":

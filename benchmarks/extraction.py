@@ -17,28 +17,20 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from czsl_cache.backbones.base import Backbone
-from czsl_cache.backbones.transforms import Preprocess
-from czsl_cache.cache.manifest import index_images, update_manifest
 from czsl_cache.cache.store import Feature, Store
 from czsl_cache.data.dataset import Dataset
 from czsl_cache.extraction import pipeline
 from czsl_cache.extraction.encoder import PendingFeatures, PixelEncoder
-from czsl_cache.extraction.loader import BatchLoader
-from czsl_cache.extraction.planner import plan_jobs
-from czsl_cache.runtime.device import get_dtype_name, retain_freed_memory, select_device
+from czsl_cache.runtime.device import get_dtype_name, is_discrete_gpu, retain_freed_memory, select_device
 from czsl_cache.runtime.parallel import get_core_count
 
 from .measurements import get_peak_bytes, measure_seconds
 from .synthetic import create_jpeg_dataset, create_random_clip
 
-POOLED = [Feature("crop", "pooled")]
-DELAY_BATCH_SIZE = 128
-
 
 class ExtractionRates(NamedTuple):
     total: float
-    """From hashing the files to the last shard."""
+    """From listing the files to the last shard."""
     after_start: float
     """From the first batch to the last shard."""
     encoder: float
@@ -58,17 +50,17 @@ class _PeerDataset(torch.utils.data.Dataset[Tensor]):
         return self.transform(Image.open(self.paths[index]))
 
 
-def _create_peer_loader(dataset: Dataset, is_cuda: bool = False) -> torch.utils.data.DataLoader[Tensor]:
+def create_peer_loader(dataset: Dataset, pin_memory: bool = False) -> torch.utils.data.DataLoader[Tensor]:
     """A worker loads complete batches, so their size is reduced until each worker has at least two."""
     files, worker_count = _PeerDataset([dataset.roots[0] / name for name in dataset.images]), get_core_count()
-    batch_size = max(1, min(256 if is_cuda else 64, len(files) // (2 * worker_count)))
+    batch_size = max(1, min(256 if pin_memory else 64, len(files) // (2 * worker_count)))
     return torch.utils.data.DataLoader(
-        files, batch_size, num_workers=worker_count, pin_memory=is_cuda, multiprocessing_context="fork"
+        files, batch_size, num_workers=worker_count, pin_memory=pin_memory, multiprocessing_context="fork"
     )
 
 
 @contextmanager
-def _create_temporary_dataset(directory: Path, size: tuple[int, int], count: int) -> Iterator[tuple[Dataset, Path]]:
+def create_temporary_dataset(directory: Path, size: tuple[int, int], count: int) -> Iterator[tuple[Dataset, Path]]:
     """Yield a data set of JPEG files and a cache directory."""
     with TemporaryDirectory(dir=directory) as name:
         yield create_jpeg_dataset(Path(name), size, count), Path(name, "cache")
@@ -90,14 +82,14 @@ def measure_extraction(
         batch_times.append(time.perf_counter())
         return submit_batch(*arguments)
 
-    with _create_temporary_dataset(directory, size, count) as (dataset, cache_directory):
+    with create_temporary_dataset(directory, size, count) as (dataset, cache_directory):
         Store.create_for_backbone(cache_directory, clip)
         requests = [(clip, [Feature("crop", kind) for kind in kinds])]
         with patch.object(PixelEncoder, "submit_batch", record_batch_time):
             seconds = pipeline.extract_features(dataset, requests, cache_directory, device, record=False)[0]["seconds"]
         rates, peak_bytes = (count / seconds, count / (time.perf_counter() - batch_times[0])), get_peak_bytes()
 
-        loader, network = _create_peer_loader(dataset, device.type == "cuda"), clip.network.to(device, dtype)
+        loader, network = create_peer_loader(dataset, is_discrete_gpu(device)), clip.network.to(device, dtype)
 
         def encode_with_peer(batch: Tensor) -> Tensor:
             return network.encode_image(batch.to(device, non_blocking=True).to(dtype)).cpu()  # type: ignore[operator]
@@ -105,53 +97,3 @@ def measure_extraction(
         encode_with_peer(torch.zeros(loader.batch_size or 1, 3, *clip.preprocess.shape))
         peer_rate = count / measure_seconds(lambda: list(map(encode_with_peer, loader)), 0, 0)
     return ExtractionRates(*rates, encoder_rate, peer_rate, get_dtype_name(dtype), peak_bytes)
-
-
-class _DelayBackbone(Backbone):
-    """CLIP's preprocessing with no network. `_DelayEncoder` replaces its encoder."""
-
-    name, architecture, shapes, network = "delay", None, {"pooled": (512,)}, torch.nn.Identity()
-    preprocess = Preprocess(224, (0, 0, 0), (1, 1, 1), "bicubic", 224)
-    reference = encoder = None  # type: ignore[assignment]
-
-
-class _DelayEncoder(NamedTuple):
-    rate: float
-    batch_size: int = DELAY_BATCH_SIZE
-    dtype: torch.dtype = torch.float16
-
-    def submit_batch(self, pixels: Tensor, kinds: Collection[str]) -> PendingFeatures:
-        time.sleep(len(pixels) / self.rate)
-        return PendingFeatures("delay", {"pooled": torch.zeros(len(pixels), 512, dtype=self.dtype)}, None)
-
-
-def _measure_loader(dataset: Dataset, cache_directory: Path) -> float:
-    """Return the rate of our loader alone, including the start of its workers."""
-    retain_freed_memory()
-    index, backbone = index_images(cache_directory, dataset), _DelayBackbone()
-    update_manifest(cache_directory, dataset, index)
-    jobs = plan_jobs(dataset, index, [(Store.create_for_backbone(cache_directory, backbone), POOLED)])
-    loader, start_time = BatchLoader(index, jobs, [backbone.preprocess.geometry], False), time.perf_counter()
-    with loader.start_workers() as decode:
-        row_count = sum(len(batch.rows) for batch in loader.iterate_batches(decode, DELAY_BATCH_SIZE))
-    return row_count / (time.perf_counter() - start_time)
-
-
-def measure_decoding(directory: Path, size: tuple[int, int], count: int) -> tuple[float, float]:
-    """Return the rates of our loader and of the peer's."""
-    with _create_temporary_dataset(directory, size, count) as (dataset, cache_directory):
-        peer_seconds = measure_seconds(lambda: sum(map(len, _create_peer_loader(dataset))), 0, 0)
-        return _measure_loader(dataset, cache_directory), count / peer_seconds
-
-
-def measure_fixed_delay(directory: Path, size: tuple[int, int], count: int, delay_ratio: float) -> tuple[float, float]:
-    """Return the pipeline's rate and its slower stage's, if the encoder sleeps `delay_ratio` times the decoding time.
-
-    The files' content keys are already in the manifest.
-    """
-    with _create_temporary_dataset(directory, size, count) as (dataset, cache_directory):
-        decoding_rate = _measure_loader(dataset, cache_directory)
-        encoder, requests = _DelayEncoder(decoding_rate / delay_ratio), [(_DelayBackbone(), POOLED)]
-        with patch.object(pipeline, "_create_encoder", return_value=encoder):
-            [result] = pipeline.extract_features(dataset, requests, cache_directory, torch.device("cpu"), record=False)
-    return count / result["seconds"], min(decoding_rate, encoder.rate)

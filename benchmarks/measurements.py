@@ -32,7 +32,7 @@ from czsl_cache.training.trainer import create_model
 
 from .synthetic import create_random_clip, create_random_resnet, create_schema
 
-HAS_GPU = torch.cuda.device_count() > 0
+HAS_GPU = torch.accelerator.device_count() > 0
 
 
 class MatmulRate(NamedTuple):
@@ -65,8 +65,8 @@ def measure_seconds(
     while sum(durations[warmup_count:]) <= min_seconds:
         start = time.perf_counter()
         function()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        if HAS_GPU:
+            torch.accelerator.synchronize()
         durations.append(time.perf_counter() - start)
     return float(np.median(durations[warmup_count:]))
 
@@ -74,7 +74,7 @@ def measure_seconds(
 def get_peak_bytes() -> int:
     """Return the peak allocation on the GPU, or without one the peak resident size, including mapped files."""
     if HAS_GPU:
-        return torch.cuda.max_memory_allocated()
+        return torch.accelerator.max_memory_allocated()
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 

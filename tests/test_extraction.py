@@ -19,12 +19,14 @@ from PIL import Image
 import czsl_cache
 from czsl_cache import Folders, RunError, UserError
 from czsl_cache.backbones import load_backbone
-from czsl_cache.cache import manifest
+from czsl_cache.cache import manifest, signatures
 from czsl_cache.cache.shards import get_row_count
+from czsl_cache.cache.signatures import load_signatures
 from czsl_cache.cache.store import Feature, Store
+from czsl_cache.data import images
 from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.views import Geometry
-from czsl_cache.extraction import decoder, loader, writer
+from czsl_cache.extraction import decoder, loader, pipeline, writer
 from czsl_cache.extraction.encoder import PixelEncoder
 from czsl_cache.extraction.pipeline import extract_features
 from czsl_cache.runtime.device import select_device
@@ -194,6 +196,134 @@ def test_ranks_partition_the_images(folders, arguments, assert_features_match):
     assert_features_match()
 
 
+@pytest.fixture
+def unsplit_photos(dataset_copy):
+    """The drawn set without its split, so that it needs signatures. Four images are JPEGs that decode at half scale."""
+    rows = [row | {"set": ""} for row in read_rows(dataset_copy / "labels.csv")]
+    for row in rows[:4]:
+        image = Image.open(dataset_copy / row["image"]).resize((1600, 1400))
+        row["image"] = row["image"].replace(".png", ".jpg")
+        image.save(dataset_copy / row["image"])
+    write_rows(dataset_copy / "labels.csv", rows)
+    return dataset_copy
+
+
+@pytest.fixture
+def count_passes(monkeypatch):
+    """Return a function that gives the numbers of image files read, hashed and decoded since its previous call."""
+    reads = record_calls(monkeypatch, decoder, "read_image_bytes")
+    monkeypatch.setattr(images, "read_image_bytes", decoder.read_image_bytes)
+    monkeypatch.setattr(signatures, "read_image_bytes", decoder.read_image_bytes)
+    hashes = record_calls(monkeypatch, images, "has_inferred_white_level")
+    decodes = record_calls(monkeypatch, images, "_read_transposition")
+
+    def take_counts():
+        image_hashes = [content for (content,) in hashes if not content.startswith(b"([")]  # Labels are hashed too.
+        counts = len(reads), len(image_hashes), len(decodes)
+        for calls in (reads, hashes, decodes):
+            calls.clear()
+        return counts
+
+    return take_counts
+
+
+@pytest.mark.parametrize("rank_count", [1, 3])
+def test_a_new_file_is_read_hashed_and_decoded_once(cli, unsplit_photos, count_passes, monkeypatch, rank_count):
+    arguments = ["extract", "--data", unsplit_photos, "--backbone", "resnet18", "--for", "crop/pooled,pad/pooled"]
+    monkeypatch.setenv("WORLD_SIZE", str(rank_count))
+    for rank in range(rank_count):
+        monkeypatch.setenv("RANK", str(rank))
+        assert cli.run_json(*arguments)[0]["encoded"] == 96 // rank_count
+    assert count_passes() == (96, 96, 96)
+    cli(*arguments)
+    assert len(czsl_cache.read_features(unsplit_photos, "resnet18")["features"]) > 90
+    assert count_passes() == (0, 0, 0)
+
+
+@pytest.mark.parametrize("uses_processes", [False, True])
+def test_a_moved_file_is_hashed_but_not_decoded(cli, arguments, dataset_copy, count_passes, request, uses_processes):
+    cli(*arguments)
+    count_passes()
+    if uses_processes:
+        request.getfixturevalue("decoder_processes")
+    arguments[2] = dataset_copy.rename("moved")
+    Image.new("RGB", (9, 9), "red").save("moved/images/002.png")
+    assert cli.run_json(*arguments)[0]["encoded"] == 1
+    assert count_passes() == ((0, 0, 0) if uses_processes else (96, 96, 1))
+    cli("train", "--head", "zeroshot", "--data", "moved")
+    assert count_passes() == (0, 0, 0)
+
+
+def test_new_files_get_only_the_features_that_their_content_lacks(cli, arguments, dataset_copy, assert_features_match):
+    rows = read_rows(dataset_copy / "labels.csv")
+    half = shutil.copytree(dataset_copy, "half")
+    write_rows(Path(half, "labels.csv"), rows[::2])
+    cli("extract", "--data", half, *arguments[3:-1], "crop/pooled")
+    shutil.copyfile(dataset_copy / rows[1]["image"], dataset_copy / "copy.png")
+    write_rows(dataset_copy / "labels.csv", [*rows, rows[1] | {"image": "copy.png"}, rows[3] | {"attr": "green"}])
+    assert cli.run_json(*arguments)[0]["encoded"] == 96
+    assert [sum(map(get_row_count, list_shards(f"*/crop/{kind}"))) for kind in ("pooled", "grid")] == [96, 96]
+    write_rows(dataset_copy / "labels.csv", rows)
+    assert_features_match()
+
+
+def test_a_moved_dataset_needs_no_free_space(cli, arguments, dataset_copy, monkeypatch):
+    cli(*arguments)
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000))
+    arguments[2] = dataset_copy.rename("moved")
+    assert cli.run_json(*arguments)[0]["encoded"] == 0
+
+
+def test_signatures_and_features_do_not_depend_on_what_is_extracted_with_them(
+    run_pipeline, backbone, unsplit_photos, folders, tmp_path
+):
+    [alone] = run_pipeline([(backbone, [POOLED])], cache_directory=tmp_path / "alone", record=False)
+    together, _ = run_pipeline([(backbone, [POOLED]), (load_backbone("resnet18"), [POOLED])])
+    torch.testing.assert_close(*(read_store_features(r, POOLED) for r in (together, alone)), rtol=1e-3, atol=1e-5)
+    dataset = load_dataset(unsplit_photos, folders.data)
+    keys = manifest.index_images(folders.cache, dataset).keys
+    expected = load_signatures(tmp_path / "empty", dataset, keys)
+    shutil.rmtree(unsplit_photos / "images")
+    assert np.array_equal(load_signatures(folders.cache, dataset, keys), expected)
+
+
+def test_a_rank_keeps_what_another_has_recorded_meanwhile(cli, arguments, dataset_copy, count_passes, monkeypatch):
+    for name in ("000", "001"):
+        (dataset_copy / f"images/{name}.png").write_bytes(name.encode())
+    scan_images = pipeline.scan_images
+
+    def scan_and_run_other_rank(*scan_arguments):
+        index = scan_images(*scan_arguments)
+        other_rank = start_process(*arguments, "--skip-unreadable", environment={"RANK": "1", "WORLD_SIZE": "2"})
+        assert join_process(other_rank) == 0
+        return index
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(pipeline, "scan_images", scan_and_run_other_rank)
+    cli(*arguments, "--skip-unreadable")
+    count_passes()
+    assert "Leaving out 2" in cli("train", "--head", "zeroshot").err
+    assert count_passes() == (0, 0, 0)
+
+
+def test_keys_are_saved_during_the_extraction(cli, arguments, count_passes):
+    prelude = SMALL_SHARDS + "from czsl_cache.extraction import recorder; recorder.FLUSH_SECONDS = -1"
+    prelude += SIGNAL_AT_FSYNC.format(fsync_index=25, signal=int(signal.SIGKILL))
+    assert join_process(start_process(*arguments, prelude=prelude)) == -signal.SIGKILL
+    encoded_count = cli.run_json(*arguments)[0]["encoded"]
+    assert count_passes() == (encoded_count,) * 3 and encoded_count < 96
+
+
+def test_a_file_that_changes_after_it_was_indexed_is_not_stored(cli, arguments, dataset_copy, monkeypatch):
+    cli(*arguments)
+    monkeypatch.setattr(
+        PixelEncoder, "verify", lambda *_: Image.new("RGB", (9, 9)).save(dataset_copy / "images/000.png")
+    )
+    assert "images/000.png: changed during the extraction" in cli.get_refusal(*arguments[:-1], "pad/pooled")
+    assert sum(map(get_row_count, list_shards("*/pad/pooled"))) == 95
+
+
 def test_concurrent_extraction_does_not_affect_a_streaming_trainer(
     cli, arguments, dataset_copy, tiny_backbone, tmp_path
 ):
@@ -254,7 +384,7 @@ def test_backbones_share_decoding_and_resizing(run_pipeline, backbone, tiny_back
     other.batch_size, pad = 7, Feature("pad", "pooled")
     expected = run_pipeline([(other, [POOLED])], cache_directory=tmp_path / "separate", precision="float32")[0]
     monkeypatch.setattr(PixelEncoder, "verify", lambda *_: None)
-    decodes = record_calls(monkeypatch, decoder, "decode_image")
+    decodes = record_calls(monkeypatch, images, "decode_image")
     renders = record_calls(monkeypatch, Geometry, "render_view")
     first, second = run_pipeline([(backbone, [POOLED, pad]), (other, [POOLED]), (other, [])], precision="float32")
     assert (len(decodes), len(renders), first["encoded"], second["encoded"]) == (96, 2 * 96, 96, 96)
@@ -276,8 +406,8 @@ def test_decoder_processes_and_threads_give_equal_results(run_pipeline, backbone
 
 
 def test_decoder_process_exits_when_its_socket_closes_and_does_not_import_torch():
-    process = decoder._DecoderProcess()
-    process._results.close()
+    process = decoder._DecoderProcess(np.zeros(0, "S32"))
+    process._answers.close()
     process._connection.close()
     assert process._process.wait(60) == 0
     script = "import sys, czsl_cache.extraction.decoder; sys.exit('torch' in sys.modules)"
@@ -293,11 +423,9 @@ def test_killed_decoder_process_is_a_run_error(run_pipeline, backbone, decoder_p
     assert run_pipeline([(backbone, [POOLED])])[0]["skipped"] == {}
 
 
-@pytest.mark.parametrize(
-    "owner, name", [(decoder, "decode_image"), (PixelEncoder, "submit_batch"), (Store, "add_rows")]
-)
+@pytest.mark.parametrize("owner, name", [(images, "decode_image"), (PixelEncoder, "submit_batch"), (Store, "add_rows")])
 def test_error_in_one_stage_stops_the_others(run_pipeline, backbone, monkeypatch, owner, name):
-    def raise_error(*_):
+    def raise_error(*_, **__):
         raise RunError("injected")
 
     monkeypatch.setattr(writer, "SHARD_ROWS", 4)

@@ -218,7 +218,7 @@ def test_signatures_distinguish_colours_and_small_or_pale_objects():
             image = Image.new("RGB", (128, 128), "white")
             ImageDraw.Draw(image).circle((64, 64), radius, colour)
             if (radius, colour) != (6, "#302010"):
-                signatures.append(compute_signature(encode_image(image, "PNG")))
+                signatures.append(compute_signature(image))
     assert len(set(cluster_signatures(np.stack(signatures)))) == len(signatures)
 
 

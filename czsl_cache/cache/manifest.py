@@ -6,7 +6,7 @@ A file that is present always overrides its entry.
 
 import hashlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -22,6 +22,7 @@ from .shards import KEY_DTYPE
 
 FORMAT = 1
 DIRECTORY = "images"
+_UNKNOWN_ENTRY = ("", "")
 
 
 class ManifestSummary(TypedDict):
@@ -50,10 +51,30 @@ class ImageIndex:
     """The images skipped at extraction, with the error of each."""
     embedding_digests: dict[str, str] = field(default_factory=dict)
     """The digest of each imported embedding that several images share, by image name."""
+    unhashed: dict[int, str] = field(default_factory=dict)
+    """The current fingerprint of each row whose file is new or modified. Its other fields are still the manifest's."""
 
     @property
     def file_count(self) -> int:
         return len(self.paths) - self.paths.count(None)
+
+    def get_current_keys(self) -> np.ndarray:
+        """Return `keys`, with an empty key for each unhashed row."""
+        keys = self.keys.copy()
+        keys[list(self.unhashed)] = b""
+        return keys
+
+    def record_key(self, row: int, name: str, key: str) -> None:
+        """Record the content key of the image `name`. What was known about any other content is discarded."""
+        if self.keys[row] != key.encode():
+            self.skipped.pop(name, None)
+            self.embedding_digests.pop(name, None)
+        self.keys[row] = key
+        self.fingerprints[row] = self.unhashed.pop(row, self.fingerprints[row])
+
+    def hash_files(self, dataset: Dataset, rows: list[int]) -> None:
+        for row, key in zip(rows, compute_content_keys([self.paths[row] for row in rows]), strict=True):
+            self.record_key(row, dataset.images[row], key)
 
 
 def list_manifest_paths(cache: Path) -> list[Path]:
@@ -105,17 +126,21 @@ def _hash_labels(dataset: Dataset) -> str:
     return compute_content_key(repr(labels).encode())
 
 
-def _find_moved_manifest(cache: Path, dataset: Dataset, keys: list[str]) -> Manifest | None:
+def _find_moved_manifest(cache: Path, dataset: Dataset, index: ImageIndex) -> Manifest | None:
     """Return the manifest of the directory from which a data set was moved without some of its images.
 
-    It must have the same labels, and the same content for every file that is present (non-empty in `keys`).
+    It must have the same labels, and the same content for every file that is present. Those files are hashed if any
+    manifest has the same labels.
     """
-    labels, names = _hash_labels(dataset), dataset.images.tolist()
+    labels = _hash_labels(dataset)
+    names = dataset.images.tolist()
     matches = {}
     for path in list_manifest_paths(cache):
         if any(entry["labels"] == labels for entry in read_summary(path)["sets"].values()):
+            index.hash_files(dataset, list(index.unhashed))
+            keys = index.keys.astype(str).tolist()
             manifest = read_manifest(path)
-            recorded = tuple(manifest["images"].get(name, ("", ""))[0] for name in names)
+            recorded = tuple(manifest["images"].get(name, _UNKNOWN_ENTRY)[0] for name in names)
             if any(recorded) and all(key in ("", other) for key, other in zip(keys, recorded, strict=True)):
                 matches[recorded] = manifest
     return next(iter(matches.values())) if len(matches) == 1 else None
@@ -130,46 +155,80 @@ def _get_fingerprint(name: str, path: str) -> str:
 
 def index_images(cache: Path, dataset: Dataset) -> ImageIndex:
     """Return the content key of each image: from its file if that is present, otherwise from the manifest."""
-    locator, names = Locator(dataset.roots), dataset.images.tolist()
-    paths = [locator.find(name) for name in names]
+    index = scan_images(cache, dataset)
+    index.hash_files(dataset, list(index.unhashed))
+    return index
+
+
+def scan_images(cache: Path, dataset: Dataset) -> ImageIndex:
+    """Return the index of a data set, with its new and modified files `unhashed`.
+
+    They are hashed only if that decides whether the manifest's keys of absent files are valid.
+    """
+    names = dataset.images.tolist()
     manifest = read_manifest(get_manifest_path(cache, dataset))
-    keys, fingerprints = map(list, zip(*(manifest["images"].get(name, ("", "")) for name in names), strict=True))
-    current = ((row, _get_fingerprint(names[row], path)) for row, path in enumerate(paths) if path)
-    stale = {row: fingerprint for row, fingerprint in current if fingerprint != fingerprints[row]}
-    changed, replaced_count = set(), 0
-    for row, key in zip(stale, compute_content_keys([paths[row] for row in stale]), strict=True):
-        if key != keys[row]:
-            changed.add(names[row])
-            replaced_count += bool(fingerprints[row])
-        keys[row], fingerprints[row] = key, stale[row]
+    entries = [manifest["images"].get(name, _UNKNOWN_ENTRY) for name in names]
+    index = ImageIndex(
+        keys=np.array([key for key, _ in entries], KEY_DTYPE),
+        paths=list(map(Locator(dataset.roots).find, names)),
+        fingerprints=[fingerprint for _, fingerprint in entries],
+        skipped=_select_names(manifest["skipped"], names),
+        embedding_digests=_select_names(manifest["embeddings"], names),
+    )
+    absent_rows = []
+    for row, path in enumerate(index.paths):
+        if path is None:
+            absent_rows.append(row)
+        elif (fingerprint := _get_fingerprint(names[row], path)) != index.fingerprints[row]:
+            index.unhashed[row] = fingerprint
 
-    absent_rows = [row for row, path in enumerate(paths) if not path]
-    if 2 * replaced_count > len(names):  # The directory now holds another data set.
+    if absent_rows and _holds_another_dataset(dataset, index):
         for row in absent_rows:
-            keys[row], fingerprints[row] = "", ""
-    elif absent_rows and not manifest["images"] and (moved := _find_moved_manifest(cache, dataset, keys)):
-        manifest, changed = moved, set()
+            index.keys[row], index.fingerprints[row] = _UNKNOWN_ENTRY
+    elif absent_rows and not manifest["images"] and (moved := _find_moved_manifest(cache, dataset, index)):
         for row in absent_rows:
-            keys[row], fingerprints[row] = moved["images"].get(names[row], ("", ""))
-
-    def select_current(entries: dict[str, str]) -> dict[str, str]:
-        return {name: entries[name] for name in names if name in entries and name not in changed} if entries else {}
-
-    skipped, digests = select_current(manifest["skipped"]), select_current(manifest["embeddings"])
-    return ImageIndex(np.array(keys, KEY_DTYPE), paths, fingerprints, skipped, digests)
+            index.keys[row], index.fingerprints[row] = moved["images"].get(names[row], _UNKNOWN_ENTRY)
+        index.skipped = _select_names(moved["skipped"], names)
+        index.embedding_digests = _select_names(moved["embeddings"], names)
+    return index
 
 
-def update_manifest(cache: Path, dataset: Dataset, image_index: ImageIndex) -> None:
-    """Add a data set's images to the manifest of its directory, which the label files there share."""
-    path, names = get_manifest_path(cache, dataset), dataset.images.tolist()
+def _select_names(entries: dict[str, str], names: list[str]) -> dict[str, str]:
+    return {name: entries[name] for name in names if name in entries} if entries else {}
+
+
+def _holds_another_dataset(dataset: Dataset, index: ImageIndex) -> bool:
+    """Return whether over half of the files have been replaced. They are hashed if that many were modified."""
+    modified_rows = [row for row in index.unhashed if index.fingerprints[row]]
+    if 2 * len(modified_rows) <= len(dataset):
+        return False
+    recorded_keys = index.keys[modified_rows]
+    index.hash_files(dataset, modified_rows)
+    replaced_count = int(np.count_nonzero(index.keys[modified_rows] != recorded_keys))
+    return 2 * replaced_count > len(dataset)
+
+
+def update_manifest(cache: Path, dataset: Dataset, image_index: ImageIndex, rows: Sequence[int] | None = None) -> None:
+    """Add a data set's images, or only `rows`, to the manifest of its directory, which the label files there share.
+
+    An unhashed row keeps any entry that it has, since another process may have hashed it.
+    """
+    path = get_manifest_path(cache, dataset)
+    names = dataset.images.tolist()
+    keys = image_index.keys.astype(str).tolist()
     with create_lock(path.with_suffix(".lock")):
         manifest = read_manifest(path)
         manifest["sets"][dataset.source] = {"name": dataset.name, "labels": _hash_labels(dataset)}
-        entries = zip(image_index.keys.astype(str).tolist(), image_index.fingerprints, strict=True)
-        manifest["images"].update(zip(names, entries, strict=True))
-        _delete_keys(names, manifest["skipped"], manifest["embeddings"])
-        manifest["skipped"] |= image_index.skipped
-        manifest["embeddings"] |= image_index.embedding_digests
+        updated_names = []
+        for row in range(len(names)) if rows is None else rows:
+            if row in image_index.unhashed:
+                manifest["images"].setdefault(names[row], _UNKNOWN_ENTRY)
+            else:
+                manifest["images"][names[row]] = keys[row], image_index.fingerprints[row]
+                updated_names.append(names[row])
+        _delete_keys(updated_names, manifest["skipped"], manifest["embeddings"])
+        manifest["skipped"] |= _select_names(image_index.skipped, updated_names)
+        manifest["embeddings"] |= _select_names(image_index.embedding_digests, updated_names)
         write_json(path, manifest, sealed=True)
 
 

@@ -3,7 +3,7 @@
 import io
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -87,3 +87,8 @@ class Shard:
                 path = write_shard(self.path.parent, self.keys[rows], file["features"][:][rows], self.attributes)
             os.utime(path, ns=(self.path.stat().st_atime_ns, self.path.stat().st_mtime_ns))
         self.path.unlink()
+
+
+def collect_keys(shards: Sequence[Shard]) -> np.ndarray:
+    """Return the distinct keys of `shards`, sorted."""
+    return np.unique(np.concatenate([np.zeros(0, KEY_DTYPE), *(shard.keys for shard in shards)]))

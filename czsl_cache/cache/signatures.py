@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..data.images import ImageReadError, compute_content_key, map_images, read_image_bytes
+from ..data.images import ImageReadError, compute_content_key, decode_image, map_images, read_image_bytes
 from ..data.locator import Locator
-from ..data.similarity import SIGNATURE_LENGTH, cluster_signatures, compute_signature
+from ..data.similarity import SIGNATURE_LENGTH, SIGNATURE_MIN_SIDE, cluster_signatures, compute_signature
 from ..data.splits import group_rows
 from ..errors import RunError
 from ..runtime.logging import logger, track_progress
@@ -27,6 +27,14 @@ def open_signature_shard(path: Path) -> Shard:
     return Shard.open(path, _ATTRIBUTES)
 
 
+def open_signature_shards(cache_directory: Path) -> list[Shard]:
+    return [open_signature_shard(path) for path in list_signature_shards(cache_directory)]
+
+
+def write_signatures(cache_directory: Path, keys: np.ndarray, signatures: np.ndarray) -> None:
+    write_shard(cache_directory / DIRECTORY, keys, signatures, _ATTRIBUTES)
+
+
 def load_signatures(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -> np.ndarray:
     """Return each row's signature, computing and caching missing signatures from the image files.
 
@@ -34,7 +42,7 @@ def load_signatures(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -
     """
     distinct_keys, inverse = np.unique(keys.astype(KEY_DTYPE), return_inverse=True)
     signatures = np.full((len(distinct_keys), SIGNATURE_LENGTH), np.nan, np.float16)
-    shards = [open_signature_shard(path) for path in list_signature_shards(cache_directory)]
+    shards = open_signature_shards(cache_directory)
     shard_indices, shard_rows = locate_keys(shards, distinct_keys)
     for index in np.unique(shard_indices[shard_indices >= 0]):
         shard, selected = shards[index], shard_indices == index
@@ -51,7 +59,7 @@ def load_signatures(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -
         content = read_image_bytes(paths[index])
         if compute_content_key(content) != distinct_keys[index].decode():
             raise ImageReadError("changed since it was hashed")
-        return compute_signature(content)
+        return compute_signature(decode_image(content, SIGNATURE_MIN_SIDE))
 
     indices = list(paths)
     for start in range(0, len(indices), SHARD_ROW_COUNT):
@@ -64,7 +72,7 @@ def load_signatures(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -
                     computed.append(index)
         try:
             if computed:
-                write_shard(cache_directory / DIRECTORY, distinct_keys[computed], signatures[computed], _ATTRIBUTES)
+                write_signatures(cache_directory, distinct_keys[computed], signatures[computed])
         except (OSError, RunError) as error:  # Training may read a cache that it cannot write.
             logger.info(f"The image signatures were not cached: {error}")
     return signatures[inverse]

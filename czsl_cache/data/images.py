@@ -5,10 +5,10 @@ import hashlib
 import io
 import os
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from itertools import batched
+from itertools import batched, pairwise
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin
@@ -89,6 +89,11 @@ def compute_content_key(content: bytes) -> str:
     return digest.hexdigest()[:32]
 
 
+def contains_keys(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Return a mask of the content `keys` that are among `sorted_keys`."""
+    return sorted_keys.searchsorted(keys, "right") > sorted_keys.searchsorted(keys, "left")
+
+
 def decode_image(content: bytes, min_side: int) -> Image.Image:
     """Return the image in sRGB, with EXIF orientation applied and transparency composited on white.
 
@@ -115,6 +120,25 @@ def decode_image(content: bytes, min_side: int) -> Image.Image:
         if isinstance(error, OSError) and error.errno:  # The input is in memory, so a system call failed.
             raise RunError(f"Could not decode an image: {error}. Repeat the command.") from error
         raise ImageReadError(f"damaged: {error}") from error
+
+
+def decode_image_scales(content: bytes, min_sides: Collection[int]) -> dict[int, Image.Image]:
+    """Return the result of `decode_image` for each of `min_sides`, decoding once for each distinct scale."""
+    sides = sorted(min_sides)
+    images = {sides[0]: decode_image(content, sides[0])}
+    for smaller_side, side in pairwise(sides):
+        is_same_scale = _get_jpeg_size(content, side) == _get_jpeg_size(content, smaller_side)
+        images[side] = images[smaller_side] if is_same_scale else decode_image(content, side)
+    return images
+
+
+def _get_jpeg_size(content: bytes, min_side: int) -> tuple[int, int] | None:
+    """Return the size at which a valid JPEG is decoded, or None for any other format."""
+    if not content.startswith(b"\xff\xd8"):
+        return None
+    image = _open_image(content, FORMATS)
+    image.draft(None, (min_side, min_side))
+    return image.size
 
 
 def apply_metadata(image: Image.Image, source: Image.Image) -> Image.Image:

@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image
 
-from .images import decode_image
-
+SIGNATURE_MIN_SIDE = 672
+"""The `min_side` of a signature's image. It is that of a 224-pixel backbone, so that one decoding serves both."""
 _THUMBNAIL_SIDE, _LUMA_SIDE, _CHROMA_SIDE = 16, 8, 4
 SIGNATURE_LENGTH = _LUMA_SIDE**2 + 2 * _CHROMA_SIDE**2
 _MEAN_INDICES = [0, _LUMA_SIDE**2, _LUMA_SIDE**2 + _CHROMA_SIDE**2]
@@ -19,16 +19,13 @@ _DISTANCE_PER_CONTRAST = 0.1
 _INDEX_DIMENSIONS, _NEIGHBOUR_COUNT, _QUERY_SIZE = 12, 16, 8192
 
 
-def compute_signature(content: bytes) -> np.ndarray:
+def compute_signature(image: Image.Image) -> np.ndarray:
     """Return the low-frequency DCT coefficients of an image's luma and chroma, as float16.
 
     The Euclidean distance of two signatures is the RMS difference of the blurred images, in 8-bit levels.
     A binary hash would discard colour and magnitude, which are all that distinguish many catalogue photos.
-
-    Raises:
-        ImageReadError: `content` cannot be decoded.
     """
-    thumbnail = decode_image(content, 256).resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BILINEAR)
+    thumbnail = image.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BILINEAR)
     channels = (np.asarray(thumbnail) @ _RGB_TO_YCBCR.T).transpose(2, 0, 1)
     coefficients = _DCT_BASIS @ channels @ _DCT_BASIS.T
     chroma = coefficients[1:, :_CHROMA_SIDE, :_CHROMA_SIDE]

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..backbones.base import Backbone, Encoder, normalize_pixels
+from ..data.shapes import draw_image
 from ..data.views import get_patch_grids, unpack_images
 from ..errors import RunError, UserError
 from ..runtime.device import get_dtype_name, select_dtype
@@ -113,3 +114,19 @@ class PixelEncoder:
     def __call__(self, pixels: Tensor, kinds: Collection[str], view: str = "crop") -> dict[str, Tensor]:
         """Return the features as the cache stores them: float16, on the CPU."""
         return self.submit_batch(pixels, kinds, view).wait_for_tensors()
+
+
+def create_verified_encoder(backbone: Backbone, device: torch.device, precision: str) -> PixelEncoder:
+    """Return an encoder that is verified on generated images, so that its precision depends on no data set."""
+    encoder = PixelEncoder(backbone, device, precision)
+    encoder.verify(_generate_images())
+    return encoder
+
+
+def _generate_images() -> list[Image.Image]:
+    """Return a thumbnail in landscape format and a larger image in portrait format."""
+    rng = np.random.default_rng(0)
+    return [
+        draw_image("striped red", "star", rng).resize((136, 102)),
+        draw_image("blue", "arrow", rng).resize((375, 500)),
+    ]

@@ -1,9 +1,8 @@
 """Filling the cache: the planner, the loader, the encoders and the writer, run concurrently."""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import closing
-from itertools import islice
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TypedDict
 
@@ -11,20 +10,24 @@ import numpy as np
 import torch
 
 from ..backbones.base import Backbone
-from ..cache.manifest import ImageIndex, index_images, update_manifest
-from ..cache.signatures import load_signatures
+from ..cache.manifest import ImageIndex, scan_images
+from ..cache.shards import KEY_DTYPE
+from ..cache.signatures import open_signature_shards
 from ..cache.store import Feature, Store
 from ..data.dataset import Dataset
-from ..data.images import ImageReadError, catch_read_error, read_image_bytes
 from ..data.splits import get_missing_splits
-from ..errors import UserError, format_items, format_parameter
+from ..errors import UserError
 from ..runtime.device import get_device_name, get_dtype_name, is_discrete_gpu, retain_freed_memory
 from ..runtime.logging import logger, track_progress
 from ..storage.atomic import format_size, require_space
-from .encoder import PixelEncoder
+from .encoder import PixelEncoder, create_verified_encoder
 from .loader import BatchLoader, PixelBatch
-from .planner import Job, compute_feature_bytes, find_own_rows, get_world_size, plan_jobs, select_jobs
+from .planner import Inventory, Job, compute_feature_bytes, count_rows, find_own_rows, get_world_size, plan_jobs
+from .recorder import FileRecorder
 from .writer import ShardWriter
+
+_DEFAULT_BATCH_SIZE = 64
+"""Where only signatures are missing, so that no encoder gives one."""
 
 
 class ExtractionResult(TypedDict):
@@ -57,120 +60,105 @@ def extract_features(
     unreadable. Raise `RunError` if a read or a write fails.
     """
     start_time = time.perf_counter()
-    if not (requests := [request for request in requests if request[1]]):
+    requests = [(backbone, features) for backbone, features in requests if features]
+    if not requests:
         return []
     retain_freed_memory()
-    index = index_images(cache_directory, dataset)
+    index = scan_images(cache_directory, dataset)
     backbones, feature_sets = zip(*requests, strict=True)
     stores = [Store.create_for_backbone(cache_directory, backbone) for backbone in backbones]
-    jobs = plan_jobs(dataset, index, list(zip(stores, feature_sets, strict=True)))
-    request_jobs = [select_jobs(jobs, number) for number in range(len(requests))]
-    request_rows = [[row for job in selected for row in job.rows.tolist()] for selected in request_jobs]
-    sizes = list(map(compute_feature_bytes, request_jobs, stores))
-    for store, rows, size in zip(stores, request_rows, sizes, strict=True):
-        logger.info(
-            f"{dataset.name}, {store.name}: {len(rows):,} of {len(dataset):,} images to encode, "
-            f"{format_size(size)} in {store.directory}"
-        )
-    require_space(cache_directory, sum(sizes) * get_world_size())
-    if record:
-        update_manifest(cache_directory, dataset, index)
+    needs_signatures = record and get_missing_splits(dataset)
+    signature_shards = open_signature_shards(cache_directory) if needs_signatures else None
+    inventory = Inventory(list(zip(stores, feature_sets, strict=True)), signature_shards)
+    is_own = find_own_rows(dataset)
+    jobs = _plan_within_free_space(dataset, index, inventory, is_own, stores)
+    recorder = FileRecorder(dataset, index, cache_directory if record else None)
 
-    errors: dict[int, str] = {}
+    finished_jobs = []
     if jobs:
-        loader = BatchLoader(index, jobs, [b.preprocess.geometry for b in backbones], is_discrete_gpu(device))
-        with loader.start_workers() as decode:  # Subprocesses start while the encoders are being created.
+        geometries = [backbone.preprocess.geometry for backbone in backbones]
+        loader = BatchLoader(index.paths, jobs, geometries, pin_memory=is_discrete_gpu(device))
+        with ExitStack() as stack:
+            stack.callback(recorder.save_manifest)
+            # Subprocesses start while the encoders are being created.
+            decode = stack.enter_context(loader.start_workers(inventory.complete_keys))
             encoders = {
-                number: _create_encoder(backbones[number], device, precision, (index.paths[row] for row in rows))
-                for number, rows in enumerate(request_rows)
-                if rows
+                request_index: create_verified_encoder(backbone, device, precision)
+                for request_index, backbone in enumerate(backbones)
+                if count_rows(jobs, request_index)
             }
-            batch_size = max((encoder.batch_size for encoder in encoders.values()), default=1)
-            with (
-                closing(ShardWriter(stores, get_device_name(device))) as writer,
-                closing(loader.iterate_batches(decode, batch_size)) as batches,
-                track_progress("Encoding", loader.row_count) as advance,
-            ):
-                for batch in batches:
-                    _encode_batch(batch, index.keys[batch.rows], encoders, writer)
-                    errors |= batch.errors
-                    advance(len(batch.rows) + len(batch.errors))
-    _report_unreadable(cache_directory, dataset, index, jobs, errors, skip_unreadable)
-    if record and get_missing_splits(dataset):
-        own_rows = find_own_rows(index.keys)
-        load_signatures(cache_directory, dataset.select_rows(own_rows), index.keys[own_rows])
+            batch_size = max((encoder.batch_size for encoder in encoders.values()), default=_DEFAULT_BATCH_SIZE)
+            writer = stack.enter_context(closing(ShardWriter(cache_directory, stores, get_device_name(device))))
+            batches = stack.enter_context(closing(loader.iterate_batches(decode, batch_size)))
+            advance_progress = stack.enter_context(track_progress("Encoding", loader.row_count))
+            for batch in batches:
+                finished_jobs += _process_batch(batch, inventory, recorder, encoders, writer)
+                advance_progress(len(batch.rows))
+    recorder.report_unreadable(is_own, inventory.encoded_keys, skip_unreadable)
     return [
         ExtractionResult(
             backbone=store.name,
             folder=str(store.directory),
-            features=sorted(map(str, features)),
+            features=sorted(map(str, feature_sets[request_index])),
             images=len(dataset),
-            encoded=sum(row not in errors for row in rows),
+            encoded=count_rows(finished_jobs, request_index),
             skipped=index.skipped,
-            bytes=size,
+            bytes=compute_feature_bytes(finished_jobs, request_index, store),
             seconds=time.perf_counter() - start_time,
         )
-        for store, features, rows, size in zip(stores, feature_sets, request_rows, sizes, strict=True)
+        for request_index, store in enumerate(stores)
     ]
 
 
-def _create_encoder(
-    backbone: Backbone, device: torch.device, precision: str, paths: Iterable[str | None]
-) -> PixelEncoder:
-    """Return an encoder that is verified on the first two readable files of `paths`."""
-    encoder = PixelEncoder(backbone, device, precision)
-    images = (catch_read_error(lambda path: backbone.preprocess.open(read_image_bytes(path)), path) for path in paths)
-    if samples := list(islice((image for image in images if not isinstance(image, ImageReadError)), 2)):
-        encoder.verify(samples)
-    return encoder
-
-
-def _encode_batch(batch: PixelBatch, keys: np.ndarray, encoders: dict[int, PixelEncoder], writer: ShardWriter) -> None:
-    for (request_index, view, kinds), pixels in batch.pixels.items():
-        encoder = encoders[request_index]
-        for start in range(0, len(keys), encoder.batch_size):
-            span = slice(start, start + encoder.batch_size)
-            features = encoder.submit_batch(pixels[span], kinds, view)
-            writer.submit_batch(request_index, view, keys[span], features, get_dtype_name(encoder.dtype))
-
-
-def _report_unreadable(
-    cache_directory: Path,
-    dataset: Dataset,
-    index: ImageIndex,
-    jobs: Sequence[Job],
-    errors: dict[int, str],
-    skip_unreadable: bool,
-) -> None:
-    """Update the recorded skipped images, and report every newly unreadable one, copies included."""
-    errors_by_key = {index.keys[row]: reason for row, reason in errors.items() if index.keys[row]}
-    unreadable = {
-        name: reason
-        for row, (name, key) in enumerate(zip(dataset.images, index.keys, strict=True))
-        if (reason := errors.get(row) or errors_by_key.get(key))
-    }
-    lines = [f"{name}: {reason}" for name, reason in unreadable.items() if name not in index.skipped]
-    if len(lines) == len(dataset):
-        raise UserError(
-            f"None of the images can be read. Names are relative to {dataset.roots[0]}:{format_items(lines, 5)}"
+def _plan_within_free_space(
+    dataset: Dataset, index: ImageIndex, inventory: Inventory, is_own: np.ndarray, stores: Sequence[Store]
+) -> list[Job]:
+    """Return the jobs and log their size. Raise `UserError` if their features do not fit on the disk."""
+    jobs = plan_jobs(dataset, index, inventory, is_own)
+    sizes = [compute_feature_bytes(jobs, request_index, store) for request_index, store in enumerate(stores)]
+    unhashed_rows = [row for row in index.unhashed if is_own[row]]
+    try:
+        require_space(stores[0].directory.parent, sum(sizes) * get_world_size())
+    except UserError:
+        if not unhashed_rows:
+            raise
+        # The sizes are upper bounds: these files may be renamed, or copies.
+        index.hash_files(dataset, unhashed_rows)
+        return _plan_within_free_space(dataset, index, inventory, is_own, stores)
+    bound = "up to " if unhashed_rows else ""
+    for request_index, store in enumerate(stores):
+        logger.info(
+            f"{dataset.name}, {store.name}: {bound}{count_rows(jobs, request_index):,} of {len(dataset):,} images "
+            f"to encode, {format_size(sizes[request_index])} in {store.directory}"
         )
-    decoded_keys = {index.keys[row] for job in jobs for row in job.rows.tolist() if row not in errors}
-    recovered = {
-        name
-        for name, key in zip(dataset.images, index.keys, strict=True)
-        if name in index.skipped and key in decoded_keys
-    }
-    if recovered or (skip_unreadable and lines):
-        # The manifest is read again because other ranks also update it.
-        skipped = index_images(cache_directory, dataset).skipped | (unreadable if skip_unreadable else {})
-        index.skipped = {name: reason for name, reason in skipped.items() if name not in recovered}
-        update_manifest(cache_directory, dataset, index)
-    if recovered:
-        logger.info(f"{len(recovered):,} images that were skipped can now be read, and are no longer excluded.")
-    if lines and not skip_unreadable:
-        raise UserError(
-            f"{len(lines):,} of the images cannot be read. The others are cached. Repair these and extract again, "
-            f"or pass {format_parameter('skip_unreadable', True)} to exclude them:{format_items(lines, None)}"
-        )
-    if lines:
-        logger.info(f"Skipped, and recorded in the cache:{format_items(lines, None)}")
+    return jobs
+
+
+def _process_batch(
+    batch: PixelBatch,
+    inventory: Inventory,
+    recorder: FileRecorder,
+    encoders: dict[int, PixelEncoder],
+    writer: ShardWriter,
+) -> list[Job]:
+    """Encode and queue what the cache lacks of a batch. Return those jobs, whose rows are indices in the batch."""
+    rows = batch.rows.tolist()
+    recorder.record_files(rows, batch.files)
+    keys = np.array([file.key for file in batch.files], KEY_DTYPE)
+    rendered = [i for i, file in enumerate(batch.files) if file.is_rendered and recorder.is_readable(rows[i])]
+    jobs = inventory.claim_rows(rendered, keys)
+    for job in jobs:
+        job_keys = keys[job.rows]
+        for request_index, view, kinds in job.passes:
+            encoder = encoders[request_index]
+            pixels = batch.pixels[request_index, view]
+            if len(job.rows) < len(pixels):
+                pixels = pixels[job.rows]
+            for start in range(0, len(pixels), encoder.batch_size):
+                span = slice(start, start + encoder.batch_size)
+                features = encoder.submit_batch(pixels[span], kinds, view)
+                writer.submit_batch(request_index, view, job_keys[span], features, get_dtype_name(encoder.dtype))
+        if job.needs_signature:
+            signatures = [np.frombuffer(batch.files[i].signature, np.float16) for i in job.rows]
+            writer.submit_signatures(job_keys, np.stack(signatures))
+    return jobs

@@ -4,14 +4,17 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import partial, reduce
 from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from ..cache.manifest import ImageIndex
+from ..cache.shards import Shard, collect_keys
 from ..cache.store import Feature, Store
 from ..data.dataset import Dataset
+from ..data.images import contains_keys
 
 
 class ForwardPass(NamedTuple):
@@ -23,53 +26,108 @@ class ForwardPass(NamedTuple):
 
 
 class Job(NamedTuple):
-    """Rows of a data set, with distinct contents, that need the same forward passes."""
+    """Rows that need the same work."""
 
     rows: np.ndarray
     passes: list[ForwardPass]
+    needs_signature: bool
+
+
+class Inventory:
+    """Which of the requested features the cache has for each content key.
+
+    `signature_shards` is None if signatures are not needed.
+    """
+
+    def __init__(
+        self, requests: Sequence[tuple[Store, Collection[Feature]]], signature_shards: list[Shard] | None
+    ) -> None:
+        self._columns: list[tuple[int, Feature]] = []
+        self._feature_keys: list[np.ndarray] = []
+        for request_index, (store, features) in enumerate(requests):
+            for feature in sorted(set(features)):
+                self._columns.append((request_index, feature))
+                self._feature_keys.append(collect_keys(store.open_shards(feature)))
+        self._signature_keys = None if signature_shards is None else collect_keys(signature_shards)
+        self._claimed_keys: set[bytes] = set()
+
+        intersect_keys = partial(np.intersect1d, assume_unique=True)
+        self.encoded_keys: np.ndarray = reduce(intersect_keys, self._feature_keys)
+        """The sorted keys that had every feature at the start."""
+        self.complete_keys = self.encoded_keys
+        """Those that also had their signature, if it is needed."""
+        if self._signature_keys is not None:
+            self.complete_keys = intersect_keys(self.encoded_keys, self._signature_keys)
+
+    def group_rows(self, rows: Sequence[int], keys: np.ndarray) -> list[Job]:
+        """Return a job for each combination of missing arrays. `keys[row]` is empty if the content is unknown."""
+        row_keys = keys[list(rows)]
+        is_missing = [~contains_keys(stored_keys, row_keys) for stored_keys in self._feature_keys]
+        if self._signature_keys is None:
+            is_missing.append(np.zeros(len(rows), bool))
+        else:
+            is_missing.append(~contains_keys(self._signature_keys, row_keys))
+        rows_by_mask = defaultdict(list)
+        for row, mask in zip(rows, np.stack(is_missing, axis=1), strict=True):
+            rows_by_mask[mask.tobytes()].append(row)
+        return [self._create_job(job_rows, mask) for mask, job_rows in rows_by_mask.items()]
+
+    def _create_job(self, rows: list[int], missing_mask: bytes) -> Job:
+        kinds = defaultdict(list)
+        for request_index, feature in compress(self._columns, missing_mask):
+            kinds[request_index, feature.view].append(feature.kind)
+        passes = [ForwardPass(request_index, view, tuple(names)) for (request_index, view), names in kinds.items()]
+        return Job(np.array(rows), passes, needs_signature=bool(missing_mask[-1]))
+
+    def claim_rows(self, rows: Sequence[int], keys: np.ndarray) -> list[Job]:
+        """Return the jobs of the `rows` whose key no earlier row has claimed, so that copies are encoded once."""
+        claimed_rows = []
+        for row in rows:
+            if keys[row] not in self._claimed_keys:
+                self._claimed_keys.add(keys[row])
+                claimed_rows.append(row)
+        return self.group_rows(claimed_rows, keys)
 
 
 def get_world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def find_own_rows(keys: np.ndarray) -> np.ndarray:
-    """Return a mask of the content keys that belong to this process's `RANK`."""
-    return np.array([int(key[:8] or b"0", 16) for key in keys.tolist()]) % get_world_size() == int(
-        os.environ.get("RANK", 0)
-    )
+def find_own_rows(dataset: Dataset) -> np.ndarray:
+    """Return a mask of the rows of this process's `RANK`.
+
+    The ranks take the distinct image names in turn. That needs no file to be read, and does not depend on what
+    another rank has already stored.
+    """
+    name_indices: dict[str, int] = {}
+    indices = np.array([name_indices.setdefault(name, len(name_indices)) for name in dataset.images.tolist()])
+    return indices % get_world_size() == int(os.environ.get("RANK", 0))
 
 
-def plan_jobs(dataset: Dataset, index: ImageIndex, requests: Sequence[tuple[Store, Collection[Feature]]]) -> list[Job]:
-    """Return this rank's jobs. A skipped image is retried if its file exists, even if it lacks no feature."""
-    columns = [(number, feature) for number, (_, features) in enumerate(requests) for feature in sorted(set(features))]
-    is_missing = np.stack(
-        [requests[number][0].find_missing(feature, index.keys) for number, feature in columns], axis=1
-    )
+def plan_jobs(dataset: Dataset, index: ImageIndex, inventory: Inventory, is_own: np.ndarray) -> list[Job]:
+    """Return the jobs of the rows in the mask `is_own` that have a file. A skipped image is retried.
+
+    An unhashed file is planned as if it lacked everything.
+    """
+    keys = index.get_current_keys()
     is_skipped = np.array([name in index.skipped for name in dataset.images])
-    has_file = np.array([path is not None for path in index.paths])
-    rows = np.flatnonzero(np.where(is_skipped, has_file, is_missing.any(1)) & find_own_rows(index.keys))
-    row_by_key: dict[bytes | int, int] = {}
-    for row in rows[np.argsort(~has_file[rows], kind="stable")].tolist():
-        row_by_key.setdefault(index.keys[row] or row, row)
-    rows_by_mask = defaultdict(list)
-    for row in row_by_key.values():
-        rows_by_mask[is_missing[row].tobytes()].append(row)
-    jobs = []
-    for mask, job_rows in rows_by_mask.items():
-        kinds = defaultdict(list)
-        for number, feature in compress(columns, mask):
-            kinds[number, feature.view].append(feature.kind)
-        jobs.append(Job(np.array(job_rows), [ForwardPass(*key, tuple(names)) for key, names in kinds.items()]))
-    return jobs
+    is_incomplete = ~contains_keys(inventory.complete_keys, keys)
+    rows_by_content: dict[bytes | str, int] = {}
+    for row in np.flatnonzero(is_own & (is_incomplete | is_skipped)).tolist():
+        if index.paths[row]:
+            rows_by_content.setdefault(keys[row] or dataset.images[row], row)
+    return inventory.group_rows(list(rows_by_content.values()), keys)
 
 
-def select_jobs(jobs: Sequence[Job], request_index: int) -> list[Job]:
-    """Return the jobs of one request, without the passes of other requests."""
-    selected = (Job(job.rows, [p for p in job.passes if p.request_index == request_index]) for job in jobs)
-    return [job for job in selected if job.passes]
+def count_rows(jobs: Sequence[Job], request_index: int) -> int:
+    """Return the number of rows that `jobs` encode for one request."""
+    return sum(len(job.rows) for job in jobs if any(p.request_index == request_index for p in job.passes))
 
 
-def compute_feature_bytes(jobs: Sequence[Job], store: Store) -> int:
-    """Return the size of the float16 features that `jobs` add to `store`."""
-    return sum(2 * len(job.rows) * math.prod(store.shapes[k]) for job in jobs for p in job.passes for k in p.kinds)
+def compute_feature_bytes(jobs: Sequence[Job], request_index: int, store: Store) -> int:
+    """Return the size of the float16 features that `jobs` add to one request's `store`."""
+    value_count = 0
+    for job in jobs:
+        kinds = [kind for p in job.passes if p.request_index == request_index for kind in p.kinds]
+        value_count += len(job.rows) * sum(math.prod(store.shapes[kind]) for kind in kinds)
+    return 2 * value_count
