@@ -69,7 +69,7 @@ def assert_export_matches(run, directory, dataset_directory):
 def use_float32(monkeypatch):
     """The export is in float32, and prediction uses bfloat16 where the CPU has it."""
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict, raising=False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
 
 
 def test_clips_crop_and_pad_views_run_without_torch(cli, get_trained_run, dataset_directory):

@@ -166,7 +166,8 @@ def test_a_pickle_refuses_a_replaced_run(run, get_trained_run, paths, tmp_path):
         pickle.loads(content).predict(paths[0])
 
 
-def test_the_iterator_consumes_an_endless_input_lazily(predictor, paths):
+def test_the_iterator_consumes_an_endless_input_lazily(run, paths):
+    predictor = czsl_cache.load_run(run, device="cpu")  # A GPU's batches are larger.
     content, counter = paths[0].read_bytes(), count()
     results = predictor.iterate_predictions(content for _ in counter)
     assert len(list(islice(results, 20))) == 20 and next(counter) < 200
@@ -194,7 +195,8 @@ def test_an_unreadable_image_keeps_the_other_results(cli, run, predictor, datase
 
 
 def test_an_interrupt_keeps_the_rows_and_the_previous_output(cli, run, dataset_directory, monkeypatch):
-    cli("predict", run, dataset_directory, "--out", "out.csv", "--top", 1)
+    arguments = ["predict", run, dataset_directory, "--out", "out.csv", "--top", 1, "--device", "cpu"]
+    cli(*arguments)
     previous, encode_views, counter = read_rows("out.csv"), engine_module.Engine.encode_views, count()
 
     def interrupt_third_batch(*arguments):
@@ -203,7 +205,7 @@ def test_an_interrupt_keeps_the_rows_and_the_previous_output(cli, run, dataset_d
         return encode_views(*arguments)
 
     monkeypatch.setattr(engine_module.Engine, "encode_views", interrupt_third_batch)
-    cli("predict", run, dataset_directory, "--out", "out.csv", "--top", 1, status=1)
+    cli(*arguments, status=1)
     partial = read_rows("out.partial.csv")
     assert read_rows("out.csv") == previous and partial == previous[: len(partial)] != []
 

@@ -19,16 +19,16 @@ def select_device(name: str | None = None) -> torch.device:
         # Only a kernel launch shows that torch was not built for a GPU. Its warning would repeat the error.
         with warnings.catch_warnings(action="ignore"):
             device = torch.ones(1, device=name).add_(1).device
-    except (RuntimeError, AssertionError, ImportError) as error:
+        if is_discrete_gpu(device):
+            torch.accelerator.set_device_index(device)
+            # By default, cuDNN rounds the inputs of a float32 convolution to a 10-bit mantissa.
+            torch.backends.cudnn.allow_tf32 = False
+    except (RuntimeError, AssertionError, ImportError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
             f"torch {torch.__version__} cannot use the device '{name}' ({reason}). Install a torch build that "
             f"supports it, or pass {format_parameter('device', 'cpu')}."
         ) from error
-    if is_discrete_gpu(device):
-        torch.accelerator.set_device_index(device)
-        # By default, cuDNN rounds the inputs of a float32 convolution to a 10-bit mantissa.
-        torch.backends.cudnn.allow_tf32 = False
     return device
 
 
