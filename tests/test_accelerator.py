@@ -12,7 +12,7 @@ from czsl_cache.backbones import load_backbone
 from czsl_cache.cache import reader
 from czsl_cache.cache.store import Feature, list_stores
 from czsl_cache.data.shapes import draw_image
-from czsl_cache.extraction.encoder import PixelEncoder
+from czsl_cache.extraction.encoder import PixelEncoder, create_verified_encoder
 from czsl_cache.metrics.outcomes import OutcomeCollector, collect_outcomes
 from czsl_cache.runtime.device import select_device
 from czsl_cache.runtime.graphs import reject_synchronization
@@ -157,6 +157,13 @@ def test_the_encoder_does_not_synchronise(view, accelerator, tiny_backbone):
     with reject_synchronization():
         pending = encoder.submit_batch(pixels, backbone.shapes, view)
     torch.testing.assert_close(pending.wait_for_tensors(), expected)
+
+
+def test_the_encoder_falls_back_to_float32_on_the_device(accelerator, tiny_backbone, messages):
+    backbone = load_backbone(tiny_backbone)
+    backbone.network.visual.transformer.resblocks[0].mlp.c_fc.weight.mul_(1e6)  # Its outputs overflow float16.
+    assert create_verified_encoder(backbone, select_device(accelerator), "auto").dtype == torch.float32
+    assert "using float32" in messages.text
 
 
 def test_ties_between_pairs_are_broken_as_on_the_cpu(accelerator):

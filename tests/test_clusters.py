@@ -55,6 +55,18 @@ def test_a_gpu_without_kernels_gets_a_single_line_error(accelerator, cli, datase
     assert "no kernel image" in message and "--device cpu" in message and not recwarn
 
 
+@pytest.mark.parametrize("name", ["gpu", "0", "cuda:x"])
+def test_an_invalid_device_name_gets_examples(cli, dataset_directory, name):
+    assert "Examples are cpu, cuda" in cli.get_refusal("extract", "--data", dataset_directory, "--device", name)
+
+
+@pytest.mark.parametrize("rank, world_size", [("2", "2"), ("-1", "2"), ("0", "0"), ("", "2"), ("1", "")])
+def test_a_rank_outside_the_world_is_refused(cli, dataset_directory, tiny_backbone, monkeypatch, rank, world_size):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("WORLD_SIZE", world_size)
+    assert f"RANK is '{rank}'" in cli.get_refusal("extract", "--data", dataset_directory, "--backbone", tiny_backbone)
+
+
 def test_a_torch_without_cpu_capabilities_uses_float32(monkeypatch):
     monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
     assert select_dtype(torch.device("cpu")) == torch.float32

@@ -360,6 +360,7 @@ def test_all_unreadable_images_are_reported_and_skipping_is_recorded(cli, argume
     assert "4 of the 96 images" in cli.get_refusal("train", "--head", "zeroshot")
     assert cli.run_json(*arguments, "--skip-unreadable")[0]["encoded"] == 0
     assert len(cli.run_json("cache", "list")["sets"][0]["skipped"]) == 4
+    assert "images/010.png: damaged" in cli(*arguments).err.partition("Still unreadable")[2]
     assert "Leaving out 4" in cli("train", "--head", "zeroshot").err
     (dataset_copy / "images/010.png").write_bytes(content)
     result = cli.run_json(*arguments)[0]

@@ -94,7 +94,7 @@ def test_test_images_play_no_part_in_training(cli, dataset_copy, tiny_backbone):
         (["--head", "ulau"], "Did you mean 'ulao'"),
         (["--seeds", "0,x"], "0,1,2"),
         (["--seeds", "1,1"], "distinct"),
-        (["--device", "abacus"], "--device cpu"),
+        (["--device", "abacus"], "not a device name"),
         (["--data", "nowhere"], "no file or directory"),
         (["--data", "cgqa"], "czsl data get cgqa"),
         (["--config", "absent.toml"], "no file absent.toml"),

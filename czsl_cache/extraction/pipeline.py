@@ -22,7 +22,15 @@ from ..runtime.logging import logger, track_progress
 from ..storage.atomic import format_size, require_space
 from .encoder import PixelEncoder, create_verified_encoder
 from .loader import BatchLoader, PixelBatch
-from .planner import Inventory, Job, compute_feature_bytes, count_rows, find_own_rows, get_world_size, plan_jobs
+from .planner import (
+    Inventory,
+    Job,
+    compute_feature_bytes,
+    count_rows,
+    find_own_rows,
+    get_rank_and_world_size,
+    plan_jobs,
+)
 from .recorder import FileRecorder
 from .writer import ShardWriter
 
@@ -64,13 +72,13 @@ def extract_features(
     if not requests:
         return []
     retain_freed_memory()
+    is_own = find_own_rows(dataset)
     index = scan_images(cache_directory, dataset)
     backbones, feature_sets = zip(*requests, strict=True)
     stores = [Store.create_for_backbone(cache_directory, backbone) for backbone in backbones]
     needs_signatures = record and get_missing_splits(dataset)
     signature_shards = open_signature_shards(cache_directory) if needs_signatures else None
     inventory = Inventory(list(zip(stores, feature_sets, strict=True)), signature_shards)
-    is_own = find_own_rows(dataset)
     jobs = _plan_within_free_space(dataset, index, inventory, is_own, stores)
     recorder = FileRecorder(dataset, index, cache_directory if record else None)
 
@@ -117,14 +125,17 @@ def _plan_within_free_space(
     jobs = plan_jobs(dataset, index, inventory, is_own)
     sizes = [compute_feature_bytes(jobs, request_index, store) for request_index, store in enumerate(stores)]
     unhashed_rows = [row for row in index.unhashed if is_own[row]]
+    rank, world_size = get_rank_and_world_size()
     try:
-        require_space(stores[0].directory.parent, sum(sizes) * get_world_size())
+        require_space(stores[0].directory.parent, sum(sizes) * world_size)
     except UserError:
         if not unhashed_rows:
             raise
         # The sizes are upper bounds: these files may be renamed, or copies.
         index.hash_files(dataset, unhashed_rows)
         return _plan_within_free_space(dataset, index, inventory, is_own, stores)
+    if world_size > 1:
+        logger.info(f"Rank {rank} of {world_size} ranks has {is_own.sum():,} of the images. The counts are its own.")
     bound = "up to " if unhashed_rows else ""
     for request_index, store in enumerate(stores):
         logger.info(

@@ -15,6 +15,7 @@ from ..cache.shards import Shard, collect_keys
 from ..cache.store import Feature, Store
 from ..data.dataset import Dataset
 from ..data.images import contains_keys
+from ..errors import UserError
 
 
 class ForwardPass(NamedTuple):
@@ -89,8 +90,15 @@ class Inventory:
         return self.group_rows(claimed_rows, keys)
 
 
-def get_world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
+def get_rank_and_world_size() -> tuple[int, int]:
+    """Return the launcher's `RANK` and `WORLD_SIZE`. Raise `UserError` if they would leave images to no process."""
+    rank = os.environ.get("RANK", "0")
+    world_size = os.environ.get("WORLD_SIZE", "1")
+    if not (rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)):
+        raise UserError(
+            f"RANK must be an integer from 0 to WORLD_SIZE - 1, but RANK is '{rank}' and WORLD_SIZE is '{world_size}'."
+        )
+    return int(rank), int(world_size)
 
 
 def find_own_rows(dataset: Dataset) -> np.ndarray:
@@ -99,9 +107,10 @@ def find_own_rows(dataset: Dataset) -> np.ndarray:
     The ranks take the distinct image names in turn. That needs no file to be read, and does not depend on what
     another rank has already stored.
     """
+    rank, world_size = get_rank_and_world_size()
     name_indices: dict[str, int] = {}
     indices = np.array([name_indices.setdefault(name, len(name_indices)) for name in dataset.images.tolist()])
-    return indices % get_world_size() == int(os.environ.get("RANK", 0))
+    return indices % world_size == rank
 
 
 def plan_jobs(dataset: Dataset, index: ImageIndex, inventory: Inventory, is_own: np.ndarray) -> list[Job]:

@@ -89,6 +89,8 @@ class FileRecorder:
             logger.info(
                 f"{len(recovered_rows):,} images that were skipped can now be read, and are no longer excluded."
             )
+        if still_skipped := [f"{names[row]}: {reason}" for row, reason in errors.items() if row not in new_errors]:
+            logger.info(f"Still unreadable, and skipped as before:{format_items(still_skipped)}")
         if lines and not skip_unreadable:
             raise UserError(
                 f"{len(lines):,} of the images cannot be read. The others are cached. Repair these and extract again, "

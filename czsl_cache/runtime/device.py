@@ -16,6 +16,10 @@ def select_device(name: str | None = None) -> torch.device:
     if name is None or name == "auto":
         name = _get_default_device_name()
     try:
+        torch.device(name)
+    except RuntimeError as error:
+        raise UserError(f"'{name}' is not a device name. Examples are cpu, cuda and cuda:1.") from error
+    try:
         # Only a kernel launch shows that torch was not built for a GPU. Its warning would repeat the error.
         with warnings.catch_warnings(action="ignore"):
             device = torch.ones(1, device=name).add_(1).device
@@ -24,10 +28,10 @@ def select_device(name: str | None = None) -> torch.device:
             # By default, cuDNN rounds the inputs of a float32 convolution to a 10-bit mantissa.
             torch.backends.cudnn.allow_tf32 = False
     except (RuntimeError, AssertionError, ImportError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
         raise UserError(
-            f"torch {torch.__version__} cannot use the device '{name}' ({reason}). Install a torch build that "
-            f"supports it, or pass {format_parameter('device', 'cpu')}."
+            f"torch {torch.__version__} cannot use the device '{name}' ({reason}). Check its driver and that "
+            f"this torch build supports it, or pass {format_parameter('device', 'cpu')}."
         ) from error
     return device
 

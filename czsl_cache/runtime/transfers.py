@@ -53,6 +53,6 @@ def start_download(tensors: Mapping[str, Tensor], device: torch.device) -> Downl
     if not is_discrete_gpu(device):
         return Download({name: tensor.cpu() for name, tensor in tensors.items()})
     copies = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
-    completion = torch.Event(device, blocking=True)  # The waiting thread sleeps instead of spinning.
+    completion = torch.Event(device, blocking=True)  # It asks that the waiting thread sleep, and not spin.
     completion.record(torch.accelerator.current_stream(device))
     return Download(copies, completion)
