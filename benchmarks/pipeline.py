@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -10,9 +11,10 @@ from typing import NamedTuple
 
 from czsl_cache.data.dataset import Dataset
 from czsl_cache.data.images import read_image_bytes
+from czsl_cache.runtime.device import retain_freed_memory
 from czsl_cache.runtime.parallel import get_core_count
 
-from .delayed_command import DelayBackbone
+from .delay import DelayBackbone
 from .extraction import create_peer_loader, create_temporary_dataset
 
 
@@ -32,6 +34,7 @@ def _decode_file(path: str) -> None:
 def _measure_decoding(dataset: Dataset) -> float:
     """Return the rate at which a process on each core reads, decodes and resizes the files, and discards them."""
     paths = [str(dataset.roots[0] / name) for name in dataset.images]
+    retain_freed_memory()
     with multiprocessing.get_context("fork").Pool(get_core_count()) as pool:
         start_time = time.perf_counter()
         pool.map(_decode_file, paths, chunksize=max(1, len(paths) // (64 * get_core_count())))
@@ -47,6 +50,7 @@ def _measure_peer(dataset: Dataset) -> float:
 def measure_pipeline(directory: Path, size: tuple[int, int], count: int) -> PipelineRates:
     """The labels have no split, so the command also computes signatures. The encoder is twice as fast as decoding."""
     with create_temporary_dataset(directory, size, count) as (dataset, cache_directory):
+        os.sync()  # Otherwise the first measurement competes with the writing of the files.
         decoding_rate = _measure_decoding(dataset)
         command = [sys.executable, "-m", "benchmarks.delayed_command", str(2 * decoding_rate), "extract", "--json"]
         command += ["--data", dataset.source, "--backbone", "delay", "--for", "crop/pooled"]
@@ -56,4 +60,5 @@ def measure_pipeline(directory: Path, size: tuple[int, int], count: int) -> Pipe
         seconds = time.perf_counter() - start_time
         [result] = json.loads(output)
         assert result["encoded"] == count, result
+        decoding_rate = (decoding_rate + _measure_decoding(dataset)) / 2  # The machine's speed may drift.
         return PipelineRates(count / seconds, count / result["seconds"], decoding_rate, _measure_peer(dataset))

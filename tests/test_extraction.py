@@ -407,7 +407,7 @@ def test_decoder_processes_and_threads_give_equal_results(run_pipeline, backbone
 
 
 def test_decoder_process_exits_when_its_socket_closes_and_does_not_import_torch():
-    process = decoder._DecoderProcess(np.zeros(0, "S32"))
+    process = decoder._DecoderProcess(np.zeros(0, "S32"), 0)
     process._answers.close()
     process._connection.close()
     assert process._process.wait(60) == 0

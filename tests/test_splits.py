@@ -17,7 +17,7 @@ from czsl_cache.cache.labelled import load_labelled_keys, make_grouped_folds
 from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset, Row
 from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
-from czsl_cache.data.similarity import cluster_signatures, compute_signature
+from czsl_cache.data.similarity import cluster_signatures, compute_signatures, render_signature_pixels
 from czsl_cache.data.splits import complete_split, group_rows, make_folds
 
 
@@ -218,7 +218,7 @@ def test_signatures_distinguish_colours_and_small_or_pale_objects():
             image = Image.new("RGB", (128, 128), "white")
             ImageDraw.Draw(image).circle((64, 64), radius, colour)
             if (radius, colour) != (6, "#302010"):
-                signatures.append(compute_signature(image))
+                signatures.append(compute_signatures([render_signature_pixels(image)])[0])
     assert len(set(cluster_signatures(np.stack(signatures)))) == len(signatures)
 
 

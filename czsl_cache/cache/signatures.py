@@ -7,7 +7,13 @@ import numpy as np
 from ..data.dataset import Dataset
 from ..data.images import ImageReadError, compute_content_key, decode_image, map_images, read_image_bytes
 from ..data.locator import Locator
-from ..data.similarity import SIGNATURE_LENGTH, SIGNATURE_MIN_SIDE, cluster_signatures, compute_signature
+from ..data.similarity import (
+    SIGNATURE_LENGTH,
+    SIGNATURE_MIN_SIDE,
+    cluster_signatures,
+    compute_signatures,
+    render_signature_pixels,
+)
 from ..data.splits import group_rows
 from ..errors import RunError
 from ..runtime.logging import logger, track_progress
@@ -59,7 +65,7 @@ def load_signatures(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -
         content = read_image_bytes(paths[index])
         if compute_content_key(content) != distinct_keys[index].decode():
             raise ImageReadError("changed since it was hashed")
-        return compute_signature(decode_image(content, SIGNATURE_MIN_SIDE))
+        return compute_signatures([render_signature_pixels(decode_image(content, SIGNATURE_MIN_SIDE))])[0]
 
     indices = list(paths)
     for start in range(0, len(indices), SHARD_ROW_COUNT):

@@ -1,5 +1,7 @@
 """Perceptual signatures, and the search for resized or re-encoded copies among them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from PIL import Image
 
@@ -19,17 +21,23 @@ _DISTANCE_PER_CONTRAST = 0.1
 _INDEX_DIMENSIONS, _NEIGHBOUR_COUNT, _QUERY_SIZE = 12, 16, 8192
 
 
-def compute_signature(image: Image.Image) -> np.ndarray:
-    """Return the low-frequency DCT coefficients of an image's luma and chroma, as float16.
+def render_signature_pixels(image: Image.Image) -> bytes:
+    """Return the RGB pixels from which `compute_signatures` computes an image's signature."""
+    return image.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BILINEAR).tobytes()
+
+
+def compute_signatures(pixels: Sequence[bytes]) -> np.ndarray:
+    """Return the low-frequency DCT coefficients of each image's luma and chroma, as float16.
 
     The Euclidean distance of two signatures is the RMS difference of the blurred images, in 8-bit levels.
     A binary hash would discard colour and magnitude, which are all that distinguish many catalogue photos.
     """
-    thumbnail = image.resize((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.BILINEAR)
-    channels = (np.asarray(thumbnail) @ _RGB_TO_YCBCR.T).transpose(2, 0, 1)
+    thumbnails = np.frombuffer(b"".join(pixels), np.uint8).reshape(-1, _THUMBNAIL_SIDE**2, 3)
+    channels = (_RGB_TO_YCBCR @ thumbnails.mT).reshape(-1, 3, _THUMBNAIL_SIDE, _THUMBNAIL_SIDE)
     coefficients = _DCT_BASIS @ channels @ _DCT_BASIS.T
-    chroma = coefficients[1:, :_CHROMA_SIDE, :_CHROMA_SIDE]
-    return np.concatenate([coefficients[0].ravel(), chroma.ravel()]).astype(np.float16)
+    luma = coefficients[:, 0].reshape(-1, _LUMA_SIDE**2)
+    chroma = coefficients[:, 1:, :_CHROMA_SIDE, :_CHROMA_SIDE].reshape(-1, 2 * _CHROMA_SIDE**2)
+    return np.hstack([luma, chroma]).astype(np.float16)
 
 
 def label_components(node_count: int, edges: np.ndarray) -> np.ndarray:

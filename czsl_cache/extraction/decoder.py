@@ -5,11 +5,13 @@ new interpreters that import only this module: they need no `__main__` guard, in
 and do not import torch.
 """
 
+import mmap
 import os
 import pickle
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -20,10 +22,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.images import catch_read_error, compute_content_key, contains_keys, decode_image_scales, read_image_bytes
-from ..data.similarity import SIGNATURE_MIN_SIDE, compute_signature
+from ..data.similarity import SIGNATURE_MIN_SIDE, render_signature_pixels
 from ..data.views import Geometry
 from ..errors import RunError
 
+_SUBPROCESS_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",
+    # glibc would return each large image's memory to the kernel, which then has to clear it again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+}
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve_requests; serve_requests()"
 
 
@@ -51,7 +59,7 @@ class DecodedFile:
     error: str | None = None
     is_rendered: bool = False
     """False after an error, and for content of which the cache lacks nothing."""
-    signature: bytes = b""
+    signature_pixels: bytes = b""
 
 
 Decoder = Callable[[Chunk, Sequence[np.ndarray]], list[DecodedFile]]
@@ -76,7 +84,7 @@ def decode_chunk(chunk: Chunk, buffers: Sequence[np.ndarray], complete_keys: np.
             image = images[view.geometry.min_decoded_side]
             buffer[index] = view.geometry.render_view(image, view.name, file.key)
         if chunk.needs_signature:
-            file.signature = compute_signature(images[SIGNATURE_MIN_SIDE]).tobytes()
+            file.signature_pixels = render_signature_pixels(images[SIGNATURE_MIN_SIDE])
         file.is_rendered = True
 
     for index, file in enumerate(files):
@@ -85,71 +93,74 @@ def decode_chunk(chunk: Chunk, buffers: Sequence[np.ndarray], complete_keys: np.
     return files
 
 
-def serve_requests() -> None:
-    """Read the complete keys from standard input, a socket. Then answer each pickled `Chunk` on it.
+def _get_shared_buffers(memory: mmap.mmap, chunk: Chunk) -> list[np.ndarray]:
+    """Return the buffer of each of a chunk's views, which lie consecutively in `memory`."""
+    buffers = []
+    offset = 0
+    for view in chunk.views:
+        buffers.append(np.ndarray((len(chunk.paths), *view.shape), np.uint8, memory, offset))
+        offset += buffers[-1].nbytes
+    return buffers
 
-    An answer is the pickled result of `decode_chunk` or its error, followed by the raw buffers if any file was
-    rendered. The socket closes when the parent exits or is killed, which ends this process.
+
+def serve_requests() -> None:
+    """Answer each pickled `Chunk` on standard input, a socket, with the result of `decode_chunk` or its error.
+
+    The first message has the complete keys, and the descriptor of the shared memory for the pixels. The socket
+    closes when the parent exits or is killed, which ends this process.
     """
     connection = socket.socket(fileno=0)
     requests = connection.makefile("rb")
     with suppress(EOFError, ConnectionError):
-        complete_keys = pickle.load(requests)
+        complete_keys, memory_descriptor = pickle.load(requests)
+        memory = mmap.mmap(memory_descriptor, 0)
         while chunk := pickle.load(requests):
-            buffers = [np.empty((len(chunk.paths), *view.shape), np.uint8) for view in chunk.views]
             try:
-                files = decode_chunk(chunk, buffers, complete_keys)
+                answer = pickle.dumps(decode_chunk(chunk, _get_shared_buffers(memory, chunk), complete_keys))
             except RunError as error:
-                connection.sendall(pickle.dumps(error))
-                continue
-            connection.sendall(pickle.dumps(files))
-            if any(file.is_rendered for file in files):
-                for buffer in buffers:
-                    connection.sendall(buffer.data)
+                answer = pickle.dumps(error)
+            connection.sendall(answer)
 
 
 class _DecoderProcess:
-    def __init__(self, complete_keys: np.ndarray) -> None:
-        self._unsent_keys: np.ndarray | None = complete_keys  # Sending them now would wait for the start-up.
+    def __init__(self, complete_keys: np.ndarray, max_chunk_bytes: int) -> None:
         self._connection, child_connection = socket.socketpair()
         self._connection.setblocking(True)
         self._answers = self._connection.makefile("rb")
-        with child_connection:
+        # `multiprocessing.shared_memory` would use /dev/shm, which is small in a container.
+        with child_connection, tempfile.TemporaryFile() as memory_file:
+            # Unlike with a sparse file, a full disk is an `OSError` here, and not a later SIGBUS.
+            memory_file.write(bytes(max(max_chunk_bytes, mmap.PAGESIZE)))
+            memory_file.flush()
+            self._memory = mmap.mmap(memory_file.fileno(), 0)
+            # It is sent with the first chunk, since sending it now would wait for the subprocess to start.
+            self._first_message: tuple[np.ndarray, int] | None = complete_keys, memory_file.fileno()
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
                 stdin=child_connection.fileno(),
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                pass_fds=[memory_file.fileno()],
+                env=os.environ | _SUBPROCESS_ENVIRONMENT,
                 start_new_session=True,  # Only the parent handles a terminal's SIGINT.
             )
 
     def decode_chunk(self, chunk: Chunk, buffers: Sequence[np.ndarray]) -> list[DecodedFile]:
         try:
-            if self._unsent_keys is not None:
-                self._connection.sendall(pickle.dumps(self._unsent_keys))
-                self._unsent_keys = None
+            if self._first_message is not None:
+                self._connection.sendall(pickle.dumps(self._first_message))
+                self._first_message = None
             self._connection.sendall(pickle.dumps(chunk))
             answer: list[DecodedFile] | RunError = pickle.load(self._answers)
-            if isinstance(answer, RunError):
-                raise answer
-            if any(file.is_rendered for file in answer):
-                for buffer in buffers:
-                    self._receive_buffer(buffer)
         except (EOFError, ConnectionError, pickle.UnpicklingError) as error:
             raise RunError(
                 f"A decoder process exited with status {self._process.wait()} in the {len(chunk.paths)} files from "
                 f"{chunk.paths[0]}. It may have run out of memory. Repeat the command to continue."
             ) from error
+        if isinstance(answer, RunError):
+            raise answer
+        if any(file.is_rendered for file in answer):
+            for buffer, shared_buffer in zip(buffers, _get_shared_buffers(self._memory, chunk), strict=True):
+                np.copyto(buffer, shared_buffer)
         return answer
-
-    def _receive_buffer(self, buffer: np.ndarray) -> None:
-        remaining = buffer.data.cast("B")
-        buffered_size = min(len(self._answers.peek()), len(remaining))  # Unpickling reads ahead.
-        remaining = remaining[self._answers.readinto(remaining[:buffered_size]) :]
-        while remaining:
-            size = self._connection.recv_into(remaining, 0, socket.MSG_WAITALL)  # One call, without the GIL.
-            if not size:
-                raise EOFError
-            remaining = remaining[size:]
 
     def close(self) -> None:
         self._process.kill()
@@ -159,7 +170,7 @@ class _DecoderProcess:
 
 
 @contextmanager
-def start_decoder_processes(process_count: int, complete_keys: np.ndarray) -> Iterator[Decoder]:
+def start_decoder_processes(process_count: int, complete_keys: np.ndarray, max_chunk_bytes: int) -> Iterator[Decoder]:
     """Yield a thread-safe `decode_chunk` that runs in subprocesses, or in the calling thread if there are none."""
     if not process_count or os.name != "posix" or not sys.executable or hasattr(sys, "frozen"):
         yield partial(decode_chunk, complete_keys=complete_keys)
@@ -175,7 +186,7 @@ def start_decoder_processes(process_count: int, complete_keys: np.ndarray) -> It
 
     with ExitStack() as stack:
         for _ in range(process_count):
-            process = _DecoderProcess(complete_keys)
+            process = _DecoderProcess(complete_keys, max_chunk_bytes)
             stack.callback(process.close)
             idle_processes.put(process)
         yield decode_in_process

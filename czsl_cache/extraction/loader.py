@@ -53,11 +53,17 @@ class BatchLoader:
     def start_workers(self, complete_keys: np.ndarray) -> AbstractContextManager[Decoder]:
         """Return a context manager that yields the decoder for `iterate_batches`."""
         process_count = self._worker_count if self.row_count >= MIN_ROWS_FOR_PROCESSES else 0
-        return start_decoder_processes(process_count, complete_keys)
+        max_row_bytes = max(
+            sum(math.prod(view.shape) for view in set(self._get_views(job).values())) for job in self._jobs
+        )
+        return start_decoder_processes(process_count, complete_keys, self._chunk_size * max_row_bytes)
+
+    def _get_views(self, job: Job) -> dict[tuple[int, str], View]:
+        return {(p.request_index, p.view): View(self._geometries[p.request_index], p.view) for p in job.passes}
 
     def _iterate_tasks(self, job: Job, rows: np.ndarray) -> Iterator[_ChunkTask]:
         """Allocate the batch of a job's `rows`, and yield the tasks that fill it."""
-        views = {(p.request_index, p.view): View(self._geometries[p.request_index], p.view) for p in job.passes}
+        views = self._get_views(job)
         tensors = {
             view: torch.empty(len(rows), *view.shape, dtype=torch.uint8, pin_memory=self._pin_memory)
             for view in dict.fromkeys(views.values())

@@ -15,6 +15,7 @@ from ..cache.shards import KEY_DTYPE
 from ..cache.signatures import open_signature_shards
 from ..cache.store import Feature, Store
 from ..data.dataset import Dataset
+from ..data.similarity import compute_signatures
 from ..data.splits import get_missing_splits
 from ..errors import UserError
 from ..runtime.device import get_device_name, get_dtype_name, is_discrete_gpu, retain_freed_memory
@@ -170,6 +171,6 @@ def _process_batch(
                 features = encoder.submit_batch(pixels[span], kinds, view)
                 writer.submit_batch(request_index, view, job_keys[span], features, get_dtype_name(encoder.dtype))
         if job.needs_signature:
-            signatures = [np.frombuffer(batch.files[i].signature, np.float16) for i in job.rows]
-            writer.submit_signatures(job_keys, np.stack(signatures))
+            signatures = compute_signatures([batch.files[i].signature_pixels for i in job.rows])
+            writer.submit_signatures(job_keys, signatures)
     return jobs
