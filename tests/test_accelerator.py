@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import simulator
 import torch
-from helpers import FAST_SETTINGS, HEADS, create_test_model, get_deterministic_settings
+from helpers import create_test_model, get_deterministic_settings
+from test_heads import VARIANTS
 
 from czsl_cache.backbones import load_backbone
 from czsl_cache.cache import reader
@@ -21,14 +22,10 @@ from czsl_cache.training import loop, step
 from czsl_cache.training.sampler import BatchSampler
 from czsl_cache.training.step import TrainStep
 
-VARIANTS = [(name, {}) for name in HEADS if FAST_SETTINGS[name]]
-VARIANTS += [
-    ("scd", {"semi_negatives": 1}),
-    ("scd", {"positions": 24}),
+FURTHER_VARIANTS = [
     ("best", {"best_patch": True, "views": ["crop"]}),
+    ("ulao", {"threshold": "pair", "negatives": "random", "average": True}),
 ]
-VARIANTS += [("ulao", {"hints": hints, "shortlist": 2}) for hints in ("exact", "shortlist")]
-VARIANTS += [("ulao", {"threshold": "pair", "negatives": "random", "average": True})]
 
 
 @pytest.fixture
@@ -60,16 +57,17 @@ def run_steps(model, dataset, capture=True):
     return train_step, train_step.loss_sum.item()
 
 
-@pytest.mark.parametrize("name", [name for name in HEADS if FAST_SETTINGS[name]])
-def test_captured_steps_equal_cpu_steps(name, accelerator, create_model):
-    settings = get_deterministic_settings(name)
+@pytest.mark.parametrize("name, settings", VARIANTS)
+def test_captured_steps_equal_cpu_steps(name, settings, accelerator, create_model):
+    tolerance = 1e-2 if "positions" in settings else 1e-3  # A GPU's generator samples other positions.
+    settings = get_deterministic_settings(name) | settings
     _, expected = run_steps(*create_model(name, "cpu", **settings))
     train_step, actual = run_steps(*create_model(name, accelerator, **settings))
     assert train_step.is_captured
-    assert actual == pytest.approx(expected, rel=1e-3)
+    assert actual == pytest.approx(expected, rel=tolerance)
 
 
-@pytest.mark.parametrize("name, settings", VARIANTS)
+@pytest.mark.parametrize("name, settings", VARIANTS + FURTHER_VARIANTS)
 def test_captured_steps_equal_eager_steps_with_dropout_in_half_precision(name, settings, accelerator, create_model):
     eager_step, expected = run_steps(*create_model(name, accelerator, min_steps=8, **settings), capture=False)
     captured_step, actual = run_steps(*create_model(name, accelerator, min_steps=8, **settings))
