@@ -15,6 +15,7 @@ from czsl_cache.backbones.clip import Clip
 from czsl_cache.backbones.timm_models import Timm
 from czsl_cache.cache.labelled import load_indexed_dataset
 from czsl_cache.cache.manifest import ImageIndex, update_manifest
+from czsl_cache.cache.shards import collect_keys
 from czsl_cache.cache.store import Feature, Store, list_stores
 from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import SPLITS, Dataset
@@ -111,7 +112,7 @@ def prepare_features(directory: Path, dataset_name: str, head: str) -> None:
         directory / "cache", create_random_clip("ViT-L-14") if uses_clip else create_random_resnet()
     )
     for feature in HEAD_FEATURES[head][: 1 if is_large else None]:
-        missing_keys = distinct_keys[store.find_missing(feature, distinct_keys)]
+        missing_keys = np.setdiff1d(distinct_keys, collect_keys(store.open_shards(feature)))
         values = torch.randn(1024, *store.shapes[feature.kind]).half().numpy()
         for start in range(0, len(missing_keys), len(values)):
             shard_keys = missing_keys[start : start + len(values)]

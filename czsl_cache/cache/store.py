@@ -133,10 +133,6 @@ class Store:
     def open_shards(self, feature: Feature) -> list[Shard]:
         return [self.open_shard(path) for path in self.list_shard_paths(feature)]
 
-    def find_missing(self, feature: Feature, keys: np.ndarray) -> np.ndarray:
-        """Return a mask of the `keys` that have no row."""
-        return locate_keys(self.open_shards(feature), keys)[0] < 0
-
     def add_rows(self, feature: Feature, keys: np.ndarray, values: np.ndarray, device: str, precision: str) -> None:
         attributes = {"identity": self.id, **feature._asdict(), "device": device, "precision": precision}
         write_shard(self.directory / str(feature), keys, values, attributes)
