@@ -17,8 +17,8 @@ from czsl_cache.cli.output import print_result
 from czsl_cache.data.columns import Column
 from czsl_cache.data.schema import UNKNOWN
 from czsl_cache.display.rendering import Table
-from czsl_cache.metrics.tags import encode_multi_hot
 from czsl_cache.runtime.device import select_device
+from czsl_cache.tagging.metrics import encode_multi_hot
 
 from .baselines import load_pooled, predict_logistic, search_penalty
 

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from czsl_cache.cache.cached_dataset import CachedDataset
 from czsl_cache.cache.store import Feature
 from czsl_cache.data.columns import Column
-from czsl_cache.metrics.tags import encode_multi_hot
+from czsl_cache.tagging.metrics import encode_multi_hot
 
 PENALTIES = (3000.0, 1000.0, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
 """scikit-learn's `alpha` (1/C), for standardised features."""

@@ -20,8 +20,8 @@ from czsl_cache.data.columns import Column, encode_row_pairs
 from czsl_cache.data.dataset import SPLITS, TEST, TRAIN, VAL
 from czsl_cache.display.rendering import Table
 from czsl_cache.heads.best import Best
-from czsl_cache.metrics.tags import ColumnCounter, ColumnMetrics
 from czsl_cache.runtime.device import select_device
+from czsl_cache.tagging.metrics import ColumnCounter, ColumnMetrics
 from czsl_cache.training.selection import open_cached_dataset, resolve_cached_settings
 from czsl_cache.training.trainer import TrainOptions, train_recipe
 
@@ -128,9 +128,15 @@ def measure_times(
 @click.option("--out", type=options.DIRECTORY, help="Keep the runs on DATA here, and reuse the finished ones.")
 @options.json
 def main(
-    data: str | None, row_count: int | None, backbone: str | None, settings: SettingValues, seeds: list[int] | None,
-    no_test: bool, out: Path | None, as_json: bool,
-) -> None:  # fmt: skip
+    data: str | None,
+    row_count: int | None,
+    backbone: str | None,
+    settings: SettingValues,
+    seeds: list[int] | None,
+    no_test: bool,
+    out: Path | None,
+    as_json: bool,
+) -> None:
     """Compare accuracies on the cached catalogue DATA or, with --rows, time the commands in a temporary directory."""
     if (data is None) == (row_count is None):
         raise click.UsageError("Pass either DATA or --rows.")

@@ -19,14 +19,14 @@ from czsl_cache.cli import options
 from czsl_cache.cli.output import print_result
 from czsl_cache.data.dataset import TRAIN, VAL, Dataset, Row
 from czsl_cache.display.rendering import Table
-from czsl_cache.evaluation.novelty import pool_features
 from czsl_cache.evaluation.scoring import create_feature_loader, split_rows
-from czsl_cache.evaluation.tag_model import TagModel
 from czsl_cache.heads.prompts import TEMPLATE, fill_template
 from czsl_cache.inference.candidates import read_candidates
 from czsl_cache.inference.new_words import NEW_WORD_BIAS, POOLED_KEY, NewWordScorer
 from czsl_cache.runtime.device import select_device
 from czsl_cache.runtime.logging import logger
+from czsl_cache.tagging.model import TagModel
+from czsl_cache.tagging.novelty import pool_features
 from czsl_cache.training.selection import open_cached_dataset
 from czsl_cache.training.trainer import TrainOptions, train_recipe
 

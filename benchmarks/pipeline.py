@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from czsl_cache.data.dataset import Dataset
-from czsl_cache.data.images import read_image_bytes
+from czsl_cache.images.decoding import read_image_bytes
 from czsl_cache.runtime.device import retain_freed_memory
 from czsl_cache.runtime.parallel import get_core_count
 

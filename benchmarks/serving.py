@@ -64,7 +64,7 @@ def list_image_paths(run_directory: Path, split: str, max_count: int | None) -> 
     """Return evenly spaced files of the run's `split`. The imports are local, to keep them out of the measurements."""
     from czsl_cache.artifacts.run import load_finished_runs
     from czsl_cache.data.dataset import SPLITS
-    from czsl_cache.data.locator import Locator
+    from czsl_cache.images.reader import Locator
 
     dataset = load_finished_runs(run_directory)[0].labels[0]
     names, locator = dataset.images[dataset.get_all_rows(SPLITS.index(split))], Locator(dataset.roots)

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 
 from czsl_cache import Folders
-from czsl_cache.backbones import load_backbone
 from czsl_cache.backbones.clip import Clip
+from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.backbones.timm_models import Timm
 from czsl_cache.cache.labelled import load_indexed_dataset
 from czsl_cache.cache.manifest import ImageIndex, update_manifest

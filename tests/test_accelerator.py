@@ -9,7 +9,7 @@ import torch
 from helpers import create_test_model, get_deterministic_settings
 from test_heads import VARIANTS
 
-from czsl_cache.backbones import load_backbone
+from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.cache import reader
 from czsl_cache.cache.store import Feature, list_stores
 from czsl_cache.data.shapes import draw_image

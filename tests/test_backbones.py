@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from czsl_cache import UserError
-from czsl_cache.backbones import canonicalize_name, get_short_names, load_backbone
 from czsl_cache.backbones.base import normalize_pixels
 from czsl_cache.backbones.clip import Clip, has_standard_text_tower
+from czsl_cache.backbones.registry import canonicalize_name, get_short_names, load_backbone
 from czsl_cache.backbones.text import tower as tower_module
 from czsl_cache.backbones.text.prompt_tree import PromptTree, pad_prompts
 from czsl_cache.backbones.timm_models import Timm

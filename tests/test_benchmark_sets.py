@@ -21,8 +21,8 @@ from czsl_cache import UserError
 from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import SPLITS, TRAIN
 from czsl_cache.data.downloads import benchmarks
-from czsl_cache.data.locator import Locator
 from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
+from czsl_cache.images.reader import Locator
 
 RECORDS = [
     {"image": "old_car/1.jpg", "attr": "old", "obj": "car", "set": "train"},

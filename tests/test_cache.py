@@ -16,7 +16,7 @@ from czsl_cache.cache import manifest, reader
 from czsl_cache.cache.store import Feature, list_stores
 from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import Dataset, Row
-from czsl_cache.data.images import compute_content_key
+from czsl_cache.images.decoding import compute_content_key
 from czsl_cache.storage.documents import read_json, write_json
 from czsl_cache.storage.tensors import read_tensors, write_tensors
 
@@ -301,7 +301,7 @@ def assert_newer_format_is_refused(cli, path):
 def test_newer_manifest_or_store_description_is_refused(cli, extract, folders, pattern):
     cli(*extract)
     path = next(folders.cache.glob(pattern))
-    write_json(path, read_json(path, 1, sealed=True) | {"format": 99}, sealed=True)
+    write_json(path, read_json(path, 1, with_checksum=True) | {"format": 99}, with_checksum=True)
     assert_newer_format_is_refused(cli, path)
 
 

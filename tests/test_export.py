@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 
 import czsl_cache
 from czsl_cache.backbones.transforms import Preprocess
-from czsl_cache.data.images import decode_image
+from czsl_cache.images.decoding import decode_image
 from czsl_cache.inference.export import writer
 
 example = pytest.importorskip("czsl_cache.inference.export.example")

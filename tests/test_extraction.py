@@ -18,17 +18,17 @@ from PIL import Image
 
 import czsl_cache
 from czsl_cache import Folders, RunError, UserError
-from czsl_cache.backbones import load_backbone
+from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.cache import manifest, signatures
 from czsl_cache.cache.shards import get_row_count
 from czsl_cache.cache.signatures import load_signatures
 from czsl_cache.cache.store import Feature, Store
-from czsl_cache.data import images
 from czsl_cache.data.catalog import load_dataset
-from czsl_cache.data.views import Geometry
 from czsl_cache.extraction import decoder, loader, pipeline, writer
 from czsl_cache.extraction.encoder import PixelEncoder
 from czsl_cache.extraction.pipeline import extract_features
+from czsl_cache.images import decoding as images
+from czsl_cache.images.views import Geometry
 from czsl_cache.runtime.device import select_device
 from czsl_cache.runtime.parallel import map_in_threads
 

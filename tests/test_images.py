@@ -13,8 +13,8 @@ from torchvision import transforms
 
 from czsl_cache import RunError
 from czsl_cache.backbones.transforms import Preprocess
-from czsl_cache.data import images
-from czsl_cache.data.images import ImageReadError, decode_image
+from czsl_cache.images import decoding as images
+from czsl_cache.images.decoding import ImageReadError, decode_image
 
 RAMP = np.tile(np.linspace(0, 255, 48).astype(np.uint8), (32, 1))
 COLOUR = np.stack([RAMP, RAMP[:, ::-1], np.tile(np.arange(32, dtype=np.uint8)[:, None] * 8, 48)], axis=-1)

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from czsl_cache import UserError
 from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import TEST, TRAIN, VAL
-from czsl_cache.data.locator import Locator
 from czsl_cache.data.readers.encoding import decode_text
 from czsl_cache.data.readers.table import read_table
 from czsl_cache.data.schema import MAX_PAIRS, MAX_WORDS
+from czsl_cache.images.reader import Locator
 
 CLEAN = "image,attr,obj,set\na/1.jpg,Navy Blue,café,train\na/2.jpg,None,01,val\nb/3.jpg,Navy Blue,01,test\n"
 ROWS = [("a/1.jpg", "Navy Blue", "café", TRAIN), ("a/2.jpg", "None", "01", VAL), ("b/3.jpg", "Navy Blue", "01", TEST)]

@@ -20,7 +20,7 @@ import czsl_cache
 from czsl_cache import UserError
 from czsl_cache.heads import Head
 from czsl_cache.heads.csp import Csp
-from czsl_cache.heads.plugins import copy_head_files, identify_head
+from czsl_cache.heads.plugins.loading import copy_head_files, identify_head
 from czsl_cache.heads.registry import find_head, resolve_head_name
 from czsl_cache.settings import TrainSettings
 from czsl_cache.storage.documents import compute_short_digest

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from czsl_cache.evaluation.calibration import fit_calibration
 from czsl_cache.metrics.outcomes import OutcomeCollector, collect_outcomes
 from czsl_cache.metrics.protocol import Margins
 from czsl_cache.metrics.score_file import score_arrays
+from czsl_cache.tagging.calibration import fit_calibration
 
 REFERENCE_NAMES = {"seen": "best_seen", "unseen": "best_unseen", "hm": "best_hm", "auc": "AUC"}
 REFERENCE_NAMES |= {"attr": "attr_acc", "obj": "obj_acc"}

@@ -10,7 +10,7 @@ from PIL import Image
 
 import czsl_cache
 from czsl_cache.analysis import search_index
-from czsl_cache.backbones import load_backbone
+from czsl_cache.backbones.registry import load_backbone
 
 SETTINGS = FAST_SETTINGS["best"] | {"min_steps": 40, "lr": 0.01, "zero_shot": 0.0}
 

@@ -20,14 +20,14 @@ from safetensors.torch import load_file, save_file
 import czsl_cache
 from czsl_cache import UserError
 from czsl_cache.artifacts.run import Run
-from czsl_cache.backbones import load_backbone
 from czsl_cache.backbones.checkpoint import Checkpoint
+from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.backbones.restoring import RestoredClip, restore_backbone
 from czsl_cache.backbones.text import TextTower
-from czsl_cache.evaluation.tag_model import TagModel
-from czsl_cache.inference import engine as engine_module
+from czsl_cache.inference import session as engine_module
 from czsl_cache.inference.inputs import decode_sources, list_sources
 from czsl_cache.inference.tables import PredictionTable
+from czsl_cache.tagging.model import TagModel
 
 CPU = torch.device("cpu")
 
@@ -197,14 +197,14 @@ def test_an_unreadable_image_keeps_the_other_results(cli, run, predictor, datase
 def test_an_interrupt_keeps_the_rows_and_the_previous_output(cli, run, dataset_directory, monkeypatch):
     arguments = ["predict", run, dataset_directory, "--out", "out.csv", "--top", 1, "--device", "cpu"]
     cli(*arguments)
-    previous, encode_views, counter = read_rows("out.csv"), engine_module.Engine.encode_views, count()
+    previous, encode_views, counter = read_rows("out.csv"), engine_module.InferenceSession.encode_views, count()
 
     def interrupt_third_batch(*arguments):
         if next(counter) == 2:
             raise KeyboardInterrupt
         return encode_views(*arguments)
 
-    monkeypatch.setattr(engine_module.Engine, "encode_views", interrupt_third_batch)
+    monkeypatch.setattr(engine_module.InferenceSession, "encode_views", interrupt_third_batch)
     cli(*arguments, status=1)
     partial = read_rows("out.partial.csv")
     assert read_rows("out.csv") == previous and partial == previous[: len(partial)] != []

@@ -17,8 +17,8 @@ from czsl_cache.cache.labelled import load_labelled_keys, make_grouped_folds
 from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset, Row
 from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
-from czsl_cache.data.similarity import cluster_signatures, compute_signatures, render_signature_pixels
 from czsl_cache.data.splits import complete_split, group_rows, make_folds
+from czsl_cache.images.signatures import cluster_signatures, compute_signatures, render_signature_pixels
 
 
 def create_random_dataset(seed, images=200):

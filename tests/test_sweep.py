@@ -19,8 +19,8 @@ from czsl_cache.training.step import TrainStep
 # Logs each trial that ends, and with `hang` stops in the middle of the worker's second trial.
 LOGGED = """
 import time
-from czsl_cache.experiments.sweep import Worker
-trial, done = Worker._run_trial, []
+from czsl_cache.experiments.sweep import SweepRunner
+trial, done = SweepRunner._run_trial, []
 def logged(self, one, number):
     value = trial(self, one, number)
     if {hang} and done:
@@ -30,7 +30,7 @@ def logged(self, one, number):
     with open({log!r}, "a") as file:
         print(number, file=file)
     return value
-Worker._run_trial = logged
+SweepRunner._run_trial = logged
 """
 
 
@@ -179,7 +179,7 @@ def test_a_bad_sweep_is_refused_before_any_trial(cached_cli, sweep, text, messag
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGINT])
-def test_a_stopped_sweep_goes_on(cached_cli, sweep, tmp_path, signal_number):
+def test_sweep_resumes_after_interrupt(cached_cli, sweep, tmp_path, signal_number):
     arguments, log = [*sweep, write_sweep("heartbeat = 1\ntrials = 4\nprune = false")], str(tmp_path / "log")
     worker = start_process(*arguments, prelude=LOGGED.format(log=log, hang=True))
     wait_until(Path(log + ".hung").exists)

@@ -9,12 +9,12 @@ from scipy.stats import binomtest
 from czsl_cache.artifacts.records import Calibration
 from czsl_cache.data.schema import ColumnSchema
 from czsl_cache.errors import UserError
-from czsl_cache.evaluation.calibration import fit_calibration
-from czsl_cache.evaluation.tag_fitting import fit_thresholds
-from czsl_cache.evaluation.tag_model import TagModel
-from czsl_cache.evaluation.tag_selection import TagSelector
-from czsl_cache.metrics.precision import UNREACHABLE, SamplingUnits, compute_precision_bounds, find_threshold
-from czsl_cache.metrics.tags import ColumnCounter
+from czsl_cache.tagging.calibration import fit_calibration
+from czsl_cache.tagging.fitting import fit_thresholds
+from czsl_cache.tagging.metrics import ColumnCounter
+from czsl_cache.tagging.model import TagModel
+from czsl_cache.tagging.precision import UNREACHABLE, SamplingUnits, compute_precision_bounds, find_threshold
+from czsl_cache.tagging.selection import TagSelector
 
 
 def create_units(groups):

@@ -16,13 +16,13 @@ from czsl_cache.artifacts.loading import restore_run
 from czsl_cache.artifacts.run import Run
 from czsl_cache.data.dataset import TEST, TRAIN, VAL
 from czsl_cache.errors import DamagedFileError, UserError
-from czsl_cache.evaluation import tag_assessment
-from czsl_cache.evaluation.novelty import create_novelty_scorer, fit_novelty_model
 from czsl_cache.evaluation.scoring import create_feature_loader
-from czsl_cache.evaluation.tag_model import TAG_MODEL_FILE, TagModel
-from czsl_cache.evaluation.tag_selection import TagSelector
-from czsl_cache.evaluation.tagging import TagScorer
 from czsl_cache.heads.best import compute_column_loss
+from czsl_cache.tagging import measurement as tag_assessment
+from czsl_cache.tagging.model import TAG_MODEL_FILE, TagModel
+from czsl_cache.tagging.novelty import create_novelty_scorer, fit_novelty_model
+from czsl_cache.tagging.selection import TagSelector
+from czsl_cache.tagging.tagger import TagScorer
 from czsl_cache.training.sampler import BatchSampler
 from czsl_cache.training.step import TrainStep
 

@@ -13,11 +13,11 @@ from helpers import FAST_SETTINGS, ROOT, format_set_options, join_process, read_
 import czsl_cache
 from czsl_cache.backbones.text.tower import TextTower
 from czsl_cache.cache import labelled
-from czsl_cache.evaluation import assessment
 from czsl_cache.evaluation.scoring import get_block_size
 from czsl_cache.heads.ulao import Ulao
 from czsl_cache.settings import parse_assignments
 from czsl_cache.storage.tensors import compute_tensors_digest, read_tensors
+from czsl_cache.tagging import assessment
 from czsl_cache.training import loop
 from czsl_cache.training.optimizer import Adam
 

@@ -18,13 +18,13 @@ from timm.layers import resample_abs_pos_embed
 
 import czsl_cache
 from czsl_cache import UserError
-from czsl_cache.backbones import canonicalize_name, load_backbone
 from czsl_cache.backbones.base import Backbone, normalize_pixels
 from czsl_cache.backbones.clip import Clip
+from czsl_cache.backbones.registry import canonicalize_name, load_backbone
 from czsl_cache.backbones.timm_models import Timm
 from czsl_cache.cache.store import Store
-from czsl_cache.data.views import MAX_PATCHES, choose_patch_grid
 from czsl_cache.extraction.encoder import PixelEncoder
+from czsl_cache.images.views import MAX_PATCHES, choose_patch_grid
 
 CPU = torch.device("cpu")
 KINDS = ["pooled", "layers", "spread", "grid", "tokens"]

@@ -18,7 +18,8 @@ from safetensors.torch import save_file
 
 import czsl_cache
 from czsl_cache import RunError, UserError
-from czsl_cache.backbones import clip, load_backbone
+from czsl_cache.backbones import clip
+from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.backbones.timm_models import Timm
 from czsl_cache.extraction.encoder import PixelEncoder
 

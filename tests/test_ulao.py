@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import assert_same_loss_and_gradients, create_head_and_batch
 
-from czsl_cache.backbones import load_backbone
+from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.backbones.text import tower
 
 DETERMINISTIC_SETTINGS = {

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..cache.cached_dataset import CachedDataset
-from ..data.images import map_images
-from ..data.locator import Locator
-from ..data.thumbnails import encode_thumbnail
 from ..display.pages import render_page
+from ..images.decoding import map_images
+from ..images.reader import Locator
+from ..images.thumbnails import encode_thumbnail
 from .audit import Suspect
 
 DEFAULT_CARD_COUNT = 100

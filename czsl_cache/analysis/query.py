@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..data.schema import ColumnSchema, normalize_label
+from ..data.schema import ColumnSchema
+from ..text import normalize_label
 
 _STOP_WORDS = frozenset(["a", "an", "the", "and", "or", "of", "in", "for", "with", "made", "photo", "image", "picture"])
 _NEGATIONS = frozenset(["no", "non", "not", "without"])

@@ -16,13 +16,13 @@ from ..artifacts.run import REFIT_FILE, Run
 from ..backbones.text import TextEncoder
 from ..cache.cached_dataset import CachedDataset
 from ..data.dataset import TRAIN
-from ..data.images import IMAGE_SUFFIXES
 from ..data.schema import format_prompt_label
 from ..errors import UserError, format_parameter
-from ..evaluation.tag_model import TagModel
 from ..heads.prompts import PREFIX
+from ..images.decoding import IMAGE_SUFFIXES
 from ..inference.inputs import ImageSource
 from ..inference.predictor import Predictor
+from ..tagging.model import TagModel
 from .query import QueryParser, Term
 from .search_index import MIN_PROBABILITY, load_search_index
 

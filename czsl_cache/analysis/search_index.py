@@ -15,12 +15,12 @@ from ..cache.cached_dataset import CachedDataset
 from ..cache.shards import KEY_DTYPE
 from ..cache.store import DERIVED_DIRECTORY, find_first_indices
 from ..errors import DamagedFileError, RunError, UserError
-from ..evaluation.novelty import pool_features
 from ..evaluation.scoring import create_feature_loader, get_block_size
-from ..evaluation.tagging import TagScorer
 from ..runtime.logging import logger, track_progress
 from ..storage.documents import compute_short_digest
 from ..storage.tensors import read_tensors, write_tensors
+from ..tagging.novelty import pool_features
+from ..tagging.tagger import TagScorer
 
 MIN_PROBABILITY = 1e-30
 

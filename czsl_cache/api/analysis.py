@@ -16,7 +16,6 @@ from ..cache.cached_dataset import CachedDataset
 from ..cache.labelled import load_readable_rows
 from ..cache.signatures import find_units
 from ..cache.store import Feature
-from ..data.schema import normalize_label
 from ..directories import Folders
 from ..errors import NotCachedError, UserError, create_unknown_name_error, format_parameter
 from ..heads.best import Best
@@ -24,6 +23,7 @@ from ..runtime.device import select_device
 from ..runtime.logging import logger
 from ..storage.outputs import OutputFile
 from ..storage.tables import write_csv
+from ..text import normalize_label
 from ..training.selection import resolve_cached_settings, select_store
 from .arguments import PathLike, convert_names, validate_integer
 

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from ..backbones import canonicalize_name, load_backbone
+from ..backbones.registry import canonicalize_name, load_backbone
 from ..cache.cached_dataset import CachedDataset, format_extraction_hint
 from ..cache.labelled import load_labelled_keys
 from ..cache.store import Feature, list_stores

@@ -6,7 +6,7 @@ from ..artifacts.records import SettingValues
 from ..directories import Folders
 from ..display.evaluations import format_run_evaluation
 from ..display.rendering import attach_formatter
-from ..evaluation.runs import EvaluationResult, evaluate_runs
+from ..inference.evaluation import EvaluationResult, evaluate_runs
 from ..runtime.device import select_device
 from .arguments import SCORED_SPLITS, TOPK_RANGE, WORLDS, PathLike, convert_path, validate_choice, validate_integer
 

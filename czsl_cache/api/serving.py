@@ -31,9 +31,13 @@ def load_run(
 
 
 def export(
-    run: PathLike, out: PathLike, *, target_precision: float | None = None, overwrite: bool = False,
+    run: PathLike,
+    out: PathLike,
+    *,
+    target_precision: float | None = None,
+    overwrite: bool = False,
     folders: Folders | None = None,
-) -> ExportResult:  # fmt: skip
+) -> ExportResult:
     """Write a `best` run as one ONNX model that runs without torch.
 
     Args:

@@ -14,14 +14,14 @@ from ..backbones.base import Backbone
 from ..backbones.restoring import restore_backbone
 from ..backbones.text import TextEncoder
 from ..backbones.timm_models import TUNED_WEIGHTS_FILE
-from ..cache import derived
+from ..cache import memo as derived
 from ..cache.cached_dataset import CachedDataset, format_extraction_hint
 from ..cache.store import DERIVED_DIRECTORY, Store, find_store
 from ..data.dataset import TRAIN, Dataset
 from ..data.schema import Vocabulary
 from ..errors import NotCachedError, UserError
 from ..heads import Context, Head
-from ..heads.plugins import parse_head_file
+from ..heads.plugins.loading import parse_head_file
 from ..heads.registry import find_head
 from ..runtime.device import select_dtype
 from ..settings import Settings

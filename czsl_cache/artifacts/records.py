@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict, cast
 
 from ..cache.store import StoreDescription
 from ..metrics.protocol import Metrics, compute_mean_and_sd
-from ..metrics.tags import TagMetrics
+
+if TYPE_CHECKING:
+    from ..tagging.metrics import TagMetrics
 
 SettingValues = dict[str, Any]
 """A head's settings by name, as JSON or TOML values."""
@@ -37,7 +39,7 @@ class Measurements(TypedDict):
     seconds: float
     val: WorldMetrics
     test: WorldMetrics | None
-    tags: NotRequired[dict[str, TagMetrics | None]]
+    tags: NotRequired[dict[str, "TagMetrics | None"]]
     """What prediction delivers on `val` and `test`. A benchmark's result omits it."""
 
 

@@ -13,7 +13,7 @@ from filelock import Timeout
 from ..backbones.timm_models import TUNED_WEIGHTS_FILE
 from ..cache.cached_dataset import CachedDataset
 from ..errors import UserError, format_parameter
-from ..heads.plugins import copy_head_files, identify_head
+from ..heads.plugins.loading import copy_head_files, identify_head
 from ..settings import Settings
 from ..storage.atomic import copy_file
 from ..storage.documents import compute_short_digest

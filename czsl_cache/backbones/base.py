@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..data.views import expand_size
 from ..errors import UserError
+from ..images.views import expand_size
 from ..storage.tensors import compute_tensors_digest
 from .library_tower import find_token_layout, is_resizable, resize_network
 from .text import TextEncoder

@@ -20,9 +20,14 @@ class FrozenLinear(nn.Module):
     bias: Tensor | None
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, device: torch.device, dtype: torch.dtype,
-        input_scale: float = 1.0, output_scale: float = 1.0,
-    ) -> None:  # fmt: skip
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        device: torch.device,
+        dtype: torch.dtype,
+        input_scale: float = 1.0,
+        output_scale: float = 1.0,
+    ) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         if (input_scale, output_scale) != (1, 1):
@@ -67,9 +72,14 @@ class Block(nn.Module):
     """A residual block with the linear layers `qkv`, `out`, `up` and `down` in `dtype`, and a float32 residual."""
 
     def __init__(
-        self, weights: Mapping[str, Tensor], prefix: str, activation: Activation, device: torch.device,
-        dtype: torch.dtype, eps: float,
-    ) -> None:  # fmt: skip
+        self,
+        weights: Mapping[str, Tensor],
+        prefix: str,
+        activation: Activation,
+        device: torch.device,
+        dtype: torch.dtype,
+        eps: float,
+    ) -> None:
         def create_linear(name: str, **scales: float) -> FrozenLinear:
             weight, bias = weights[f"{prefix}{name}weight"], weights[f"{prefix}{name}bias"]
             return FrozenLinear(weight, bias, device, dtype, **scales)

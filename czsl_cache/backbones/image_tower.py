@@ -19,9 +19,13 @@ class ImageTower(nn.Module):
     proj: Tensor
 
     def __init__(
-        self, weights: Mapping[str, Tensor], config: Mapping[str, Any], layout: TokenLayout, device: torch.device,
+        self,
+        weights: Mapping[str, Tensor],
+        config: Mapping[str, Any],
+        layout: TokenLayout,
+        device: torch.device,
         dtype: torch.dtype,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         self.layout, head_count = layout, layout.width // config["vision_cfg"].get("head_width", 64)
         self._attend = partial(compute_attention, head_count=head_count)

@@ -75,9 +75,13 @@ class LibraryTower(nn.Module):
     """A frozen `network` with a `layout`. `head` maps timm's pooled vector to the joint embedding, if there is one."""
 
     def __init__(
-        self, network: nn.Module, layout: TokenLayout, device: torch.device, dtype: torch.dtype,
+        self,
+        network: nn.Module,
+        layout: TokenLayout,
+        device: torch.device,
+        dtype: torch.dtype,
         head: nn.Module | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         self.layout, self._device, self._dtype = layout, device, dtype
         self._copy_network, self._resized = partial(copy_modules, network), dict[tuple[int, int], Any]()

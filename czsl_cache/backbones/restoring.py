@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import clip, get_short_names, load_backbone
+from . import clip
 from .base import Backbone, Encoder, report_load_errors
 from .checkpoint import Checkpoint, LazyStateDict
 from .clip import Clip, SkipInitialisation, has_standard_image_tower, has_standard_text_tower
 from .image_tower import ImageTower
+from .registry import get_short_names, load_backbone
 from .text import SiglipTextTower, TextEncoder, TextTower
 from .text.siglip import collect_text_weights, has_siglip_text_tower
 from .token_features import TokenLayout

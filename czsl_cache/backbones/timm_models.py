@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ..data.views import ResizeMode
+from ..images.views import ResizeMode
 from ..runtime.device import autocast
 from ..storage.tensors import compute_tensors_digest, read_tensor_metadata, read_tensors, write_tensors
 from .base import Backbone, Encoder, refuse_unsupported, report_load_errors

@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from ..data.images import decode_image
-from ..data.views import VIEW_PATTERN as VIEW_PATTERN
-from ..data.views import Geometry, Size, expand_size
-from ..data.views import ResizeMode as ResizeMode
+from ..images.decoding import decode_image
+from ..images.views import VIEW_PATTERN as VIEW_PATTERN
+from ..images.views import Geometry, Size, expand_size
+from ..images.views import ResizeMode as ResizeMode
 
 
 def normalize_size(size: int | tuple[int, ...] | list[int]) -> Size:

@@ -7,12 +7,12 @@ from typing import TypedDict
 import numpy as np
 import xxhash
 
-from ..backbones import canonicalize_name, get_short_names, load_backbone
+from ..backbones.registry import canonicalize_name, get_short_names, load_backbone
 from ..data.dataset import Dataset
-from ..data.images import compute_content_key
-from ..data.readers.table import normalize_image_name
 from ..data.splits import get_missing_splits
 from ..errors import UserError, format_items
+from ..images.decoding import compute_content_key
+from ..images.names import normalize_image_name
 from ..runtime.logging import logger
 from ..storage.atomic import require_space
 from .embeddings import read_embeddings, require_finite_rows

@@ -127,7 +127,7 @@ def _load_other_datasets(dataset: Dataset, sources: Iterable[str]) -> dict[str, 
     return other_datasets
 
 
-class Removal:
+class DeletionPlan:
     """A planned deletion from the cache, whose size in `bytes` is available before `delete_features` runs."""
 
     def __init__(self, cache: Path, backbone: str | None, feature: str | None, dataset: Dataset | None) -> None:

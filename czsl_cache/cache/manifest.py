@@ -14,8 +14,8 @@ from typing import Any, TypedDict
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..data.images import compute_content_key, compute_content_keys
-from ..data.locator import Locator
+from ..images.decoding import compute_content_key, compute_content_keys
+from ..images.reader import Locator
 from ..storage.documents import read_json, write_json
 from ..storage.locks import create_lock
 from .shards import KEY_DTYPE
@@ -85,7 +85,7 @@ def read_manifest(path: Path) -> Manifest:
     """Return the manifest at `path`, or an empty manifest if there is no file."""
     # `read_summary` relies on `skipped` following `images`.
     manifest = Manifest(sets={}, images={}, skipped={}, format=FORMAT, embeddings={})
-    return manifest | read_json(path, FORMAT, sealed=True) if path.exists() else manifest
+    return manifest | read_json(path, FORMAT, with_checksum=True) if path.exists() else manifest
 
 
 def read_summary(path: Path) -> ManifestSummary:
@@ -96,7 +96,7 @@ def read_summary(path: Path) -> ManifestSummary:
         start, end = text.find(b', "images": {'), text.rfind(b', "skipped": {')
         return text[:start] + text[end:] if 0 < start < end else text
 
-    return {"embeddings": {}} | read_json(path, FORMAT, sealed=True, abridge=remove_images)
+    return {"embeddings": {}} | read_json(path, FORMAT, with_checksum=True, filter_bytes=remove_images)
 
 
 def get_manifest_path(cache: Path, dataset: Dataset) -> Path:
@@ -229,7 +229,7 @@ def update_manifest(cache: Path, dataset: Dataset, image_index: ImageIndex, rows
         _delete_keys(updated_names, manifest["skipped"], manifest["embeddings"])
         manifest["skipped"] |= _select_names(image_index.skipped, updated_names)
         manifest["embeddings"] |= _select_names(image_index.embedding_digests, updated_names)
-        write_json(path, manifest, sealed=True)
+        write_json(path, manifest, with_checksum=True)
 
 
 def remove_entries(path: Path, sources: Collection[str], names: Collection[str]) -> None:
@@ -239,7 +239,7 @@ def remove_entries(path: Path, sources: Collection[str], names: Collection[str])
         _delete_keys(sources, manifest["sets"])
         _delete_keys(names, manifest["images"], manifest["skipped"], manifest["embeddings"])
         if manifest["images"]:
-            write_json(path, manifest, sealed=True)
+            write_json(path, manifest, with_checksum=True)
         else:
             path.unlink(missing_ok=True)
 

@@ -5,17 +5,17 @@ from pathlib import Path
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..data.images import ImageReadError, compute_content_key, decode_image, map_images, read_image_bytes
-from ..data.locator import Locator
-from ..data.similarity import (
+from ..data.splits import group_rows
+from ..errors import RunError
+from ..images.decoding import ImageReadError, compute_content_key, decode_image, map_images, read_image_bytes
+from ..images.reader import Locator
+from ..images.signatures import (
     SIGNATURE_LENGTH,
     SIGNATURE_MIN_SIDE,
     cluster_signatures,
     compute_signatures,
     render_signature_pixels,
 )
-from ..data.splits import group_rows
-from ..errors import RunError
 from ..runtime.logging import logger, track_progress
 from .shards import KEY_DTYPE, Shard, list_shard_paths, write_shard
 from .store import locate_keys

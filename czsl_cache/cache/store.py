@@ -60,15 +60,21 @@ class Store:
 
     @classmethod
     def create(
-        cls, cache: Path, name: str, identity: Identity, shapes: Shapes, has_text: bool, has_fixed_text: bool = False,
+        cls,
+        cache: Path,
+        name: str,
+        identity: Identity,
+        shapes: Shapes,
+        has_text: bool,
+        has_fixed_text: bool = False,
         has_aspect_view: bool = False,
-    ) -> "Store":  # fmt: skip
+    ) -> "Store":
         """Return the store with this `name` and `identity`, creating it if necessary."""
         digest = compute_short_digest(identity, 16)
         stores = map(read_store, cache.glob(f"*-{digest}/{DESCRIPTION_FILE}"))
         directory = next((s.directory for s in stores if s.has_name(name)), cache / f"{slugify(name)}-{digest}")
         store = cls(directory, name, digest, identity, shapes, has_text, has_fixed_text, has_aspect_view)
-        write_json(store.directory / DESCRIPTION_FILE, {"format": FORMAT, **store.describe()}, sealed=True)
+        write_json(store.directory / DESCRIPTION_FILE, {"format": FORMAT, **store.describe()}, with_checksum=True)
         return store
 
     @classmethod
@@ -105,7 +111,7 @@ class Store:
 
     def has_name(self, canonical_name: str) -> bool:
         """A store that was created under a backbone's full name also has its short name."""
-        from ..backbones import canonicalize_name  # It imports torch, which listing the cache does not need.
+        from ..backbones.registry import canonicalize_name  # It imports torch, which listing the cache does not need.
 
         return canonicalize_name(self.name) == canonical_name
 
@@ -157,7 +163,7 @@ def locate_keys(shards: list[Shard], keys: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def read_store(path: Path) -> Store:
-    return Store.from_description(path.parent, read_json(path, FORMAT, sealed=True))
+    return Store.from_description(path.parent, read_json(path, FORMAT, with_checksum=True))
 
 
 def list_stores(cache: Path) -> list[Store]:

@@ -22,11 +22,23 @@ def czsl() -> None:
 
 
 for _command in (
-    data.data_group, train.extract_features, train.train_head, train.list_settings, evaluate.evaluate_run,
-    evaluate.evaluate_scores, predict.predict_labels, sweep.sweep_settings, sweep.reproduce_results,
-    runs.list_runs, runs.compare_runs, runs.write_report, cache.cache_group,
-    analysis.audit_labels, analysis.search_images, export.export_model,
-):  # fmt: skip
+    data.data_group,
+    train.extract_features,
+    train.train_head,
+    train.list_settings,
+    evaluate.evaluate_run,
+    evaluate.evaluate_scores,
+    predict.predict_labels,
+    sweep.sweep_settings,
+    sweep.reproduce_results,
+    runs.list_runs,
+    runs.compare_runs,
+    runs.write_report,
+    cache.cache_group,
+    analysis.audit_labels,
+    analysis.search_images,
+    export.export_model,
+):
     czsl.add_command(_command)
 
 

@@ -58,18 +58,23 @@ def verify_files(repair: bool, as_json: bool, folders: Folders) -> None:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 @options.add_common_options
 def remove_features(
-    name: str | None, backbone: str | None, data: str | None, feature: str | None, yes: bool, as_json: bool,
+    name: str | None,
+    backbone: str | None,
+    data: str | None,
+    feature: str | None,
+    yes: bool,
+    as_json: bool,
     folders: Folders,
-) -> None:  # fmt: skip
+) -> None:
     """Delete the features of a backbone, of a data set, or of their intersection."""
-    from ..cache.maintenance import Removal
+    from ..cache.maintenance import DeletionPlan
     from ..data.catalog import load_dataset
 
     if not (name or backbone or data):
         raise click.UsageError("Name a backbone or --data. `czsl cache list` shows them.")
     if name and backbone:
         raise click.UsageError("Pass BACKBONE or --backbone, not both.")
-    removal = Removal(folders.cache, name or backbone, feature, load_dataset(data, folders.data) if data else None)
+    removal = DeletionPlan(folders.cache, name or backbone, feature, load_dataset(data, folders.data) if data else None)
     question = f"Delete {format_size(removal.bytes)} of features from {', '.join(s.name for s in removal.stores)}?"
     if not yes and sys.stdin.isatty() and not click.confirm(question, err=True):
         raise RunError("Nothing was removed.")

@@ -83,9 +83,15 @@ def check_data(data: str, as_json: bool, folders: Folders) -> None:
 @options.overwrite
 @options.add_common_options
 def split_data(
-    csv: Path, out: Path, group: str | None, seed: int, share: float | None, overwrite: bool, as_json: bool,
+    csv: Path,
+    out: Path,
+    group: str | None,
+    seed: int,
+    share: float | None,
+    overwrite: bool,
+    as_json: bool,
     folders: Folders,
-) -> None:  # fmt: skip
+) -> None:
     """Make a compositional split: pairs are held out, and every attribute and object stays in train."""
     from ..cache.labelled import split_dataset
     from ..data.check import summarize_dataset

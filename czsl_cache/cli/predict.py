@@ -42,9 +42,15 @@ _ROWS_PER_TABLE = 200
 @options.device
 @options.add_common_options
 def predict_labels(
-    run: Path, out: Path | None, overwrite: bool, trust_code: bool, device: str | None, as_json: bool,
-    folders: czsl_cache.Folders, **arguments: Any,
-) -> None:  # fmt: skip
+    run: Path,
+    out: Path | None,
+    overwrite: bool,
+    trust_code: bool,
+    device: str | None,
+    as_json: bool,
+    folders: czsl_cache.Folders,
+    **arguments: Any,
+) -> None:
     """Label image files, and all the images under directories."""
     from ..inference.tables import PredictionTable, TerminalTable, open_prediction_csv
     from ..runtime.device import retain_freed_memory

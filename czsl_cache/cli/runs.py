@@ -31,9 +31,18 @@ _FORMATS = click.Choice(["table", "csv", "markdown", "latex"], False)
 @options.overwrite
 @options.add_common_options
 def list_runs(
-    directories: tuple[Path, ...], where: tuple[str, ...], sort: str, world: str, mean: bool, format_name: str | None,
-    out: Path | None, overwrite: bool, as_json: bool, folders: Folders, **filters: str | None,
-) -> None:  # fmt: skip
+    directories: tuple[Path, ...],
+    where: tuple[str, ...],
+    sort: str,
+    world: str,
+    mean: bool,
+    format_name: str | None,
+    out: Path | None,
+    overwrite: bool,
+    as_json: bool,
+    folders: Folders,
+    **filters: str | None,
+) -> None:
     """List runs, with the settings in which they differ."""
     from ..artifacts.run import find_runs, get_recorded_head_name
     from ..data.catalog import get_builtin_name

@@ -7,10 +7,10 @@ from typing import TypedDict
 import numpy as np
 
 from ..errors import format_parameter
+from ..images.decoding import ImageReadError, decode_image, map_images, read_image_bytes
 from ..runtime.logging import track_progress
 from .columns import Column
 from .dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset
-from .images import ImageReadError, decode_image, map_images, read_image_bytes
 from .readers.cells import detect_separators, split_cell
 from .schema import UNKNOWN
 from .splits import describe_split, group_rows

@@ -6,7 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from .schema import UNKNOWN, ColumnSchema, PairEncoding, index_labels, normalize_label
+from ..text import normalize_label
+from .schema import UNKNOWN, ColumnSchema, PairEncoding, index_labels
 
 
 @dataclass(frozen=True, eq=False)

@@ -62,9 +62,14 @@ class Dataset(LabelSchema):
 
     @classmethod
     def from_columns(
-        cls, name: str, source: str, roots: tuple[Path, ...], images: Sequence[str], columns: Sequence[Column],
+        cls,
+        name: str,
+        source: str,
+        roots: tuple[Path, ...],
+        images: Sequence[str],
+        columns: Sequence[Column],
         split: np.ndarray,
-    ) -> "Dataset":  # fmt: skip
+    ) -> "Dataset":
         """Return a data set whose `columns` are the object column and then the attribute columns."""
         for column in columns[1:]:
             LabelSchema(column.values, columns[0].values).check_limits(f"{name}, with the column '{column.name}',")

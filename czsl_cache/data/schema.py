@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import UserError
+from ..text import normalize_label
 
 UNKNOWN = -1
 """The index of a missing value, and the pair of a row that has no single attribute and object."""
@@ -17,11 +18,6 @@ MAX_WORDS = 10_000
 """Attributes, and likewise objects."""
 MAX_PAIRS = 20_000_000
 """Attributes × objects. Heads and the open world hold a few numbers for each pair."""
-
-
-def normalize_label(label: str) -> str:
-    """Return the key that all spellings of one label share."""
-    return " ".join(unicodedata.normalize("NFC", label).casefold().split())
 
 
 def format_prompt_label(label: str) -> str:

@@ -10,13 +10,13 @@ import numpy as np
 import xxhash
 
 from ..errors import UserError, format_parameter
+from ..images.reader import Locator
 from ..storage.outputs import OutputFile
 from ..storage.tables import format_csv
 from .catalog import create_dataset, find_description, get_description_name, get_table_roots, read_labels_csv
 from .dataset import SPLITS, TEST, UNSPLIT, VAL, Dataset
 from .description import Description, format_relative_path
 from .initialization import create_description_output
-from .locator import Locator
 from .readers.described import read_described_data, read_described_table
 from .readers.formats import LIST_SEPARATOR
 from .readers.groups import EXPLICIT_GROUP_COLUMN, find_group_column, read_groups

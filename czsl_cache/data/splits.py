@@ -17,10 +17,11 @@ import numpy as np
 import xxhash
 
 from ..errors import UserError
+from ..images.signatures import label_components
 from ..runtime.logging import logger
+from ..text import normalize_label
 from .dataset import TEST, TRAIN, UNSPLIT, VAL, Dataset
-from .schema import UNKNOWN, normalize_label
-from .similarity import label_components
+from .schema import UNKNOWN
 
 DEFAULT_SHARE = 0.12
 """The fraction of pairs that is unseen in each held-out split, which also gets half this fraction of seen images."""
@@ -144,7 +145,7 @@ class _Splitter:
     def _count_words(self, rows: np.ndarray) -> np.ndarray:
         return np.bincount(self._words[rows].ravel() + 1, minlength=self._word_count + 1)[1:]
 
-    def _take_words(self, rows: np.ndarray, word_counts: np.ndarray, strict: bool) -> bool:
+    def _decrement_label_counts(self, rows: np.ndarray, word_counts: np.ndarray, strict: bool) -> bool:
         """Subtract the words of `rows` from the training `word_counts` and return True, unless too few would remain."""
         words, counts = np.unique(self._words[rows], return_counts=True)
         words, counts = words[words != UNKNOWN], counts[words != UNKNOWN]
@@ -193,7 +194,7 @@ class _Splitter:
                 if pair not in self.pair[rows] or (strict and self.pinned[rows].any()):
                     continue
                 rows = self._select_train(np.concatenate([self._unit_rows[u] for u in np.unique(self.units[rows])]))
-                if (len(rows) <= capacity or not strict) and self._take_words(rows, word_counts, strict):
+                if (len(rows) <= capacity or not strict) and self._decrement_label_counts(rows, word_counts, strict):
                     self.split[rows], capacity, count = target, capacity - len(rows), count + 1
 
     def hold_out_images(self, priorities: np.ndarray, target: int, quota: _Quota) -> None:
@@ -212,7 +213,7 @@ class _Splitter:
                     continue
                 counts = Counter(self.pair[rows].tolist())
                 keeps_pairs = all(pair == UNKNOWN or pair_counts[pair] > counts[pair] for pair in counts)
-                if keeps_pairs and self._take_words(rows, word_counts, strict):
+                if keeps_pairs and self._decrement_label_counts(rows, word_counts, strict):
                     pair_counts.subtract(counts)
                     self.split[rows], count = target, count + len(rows)
 

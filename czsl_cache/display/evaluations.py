@@ -11,7 +11,7 @@ from .results import format_evaluation, format_tags
 
 if TYPE_CHECKING:
     from ..evaluation.new_data import NewDataReport
-    from ..evaluation.runs import EvaluationResult
+    from ..inference.evaluation import EvaluationResult
 
 
 def format_run_evaluation(result: EvaluationResult) -> Iterator[Block]:

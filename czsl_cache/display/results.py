@@ -12,8 +12,8 @@ from .rendering import Block, Table, render_terminal_table
 if TYPE_CHECKING:
     from ..artifacts.records import SweepResult, TrainResult, TrialRecord
     from ..data.check import DatasetCheck
-    from ..evaluation.runs import EvaluationResult
-    from ..metrics.tags import TagMetrics
+    from ..inference.evaluation import EvaluationResult
+    from ..tagging.metrics import TagMetrics
 
 METRIC_TITLES = {"seen": "seen", "unseen": "unseen", "hm": "HM", "auc": "AUC", "attr": "attr", "obj": "obj"}
 _METRIC_HEADER = ("split", "world", *METRIC_TITLES.values())

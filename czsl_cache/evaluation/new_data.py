@@ -10,9 +10,10 @@ from ..cache.signatures import load_signatures
 from ..data.columns import Column
 from ..data.dataset import TEST, TRAIN, Dataset
 from ..data.readers.table import normalize_title
-from ..data.schema import UNKNOWN, normalize_label
-from ..data.similarity import cluster_signatures
+from ..data.schema import UNKNOWN
 from ..errors import UserError
+from ..images.signatures import cluster_signatures
+from ..text import normalize_label
 
 
 class NewDataReport(TypedDict):

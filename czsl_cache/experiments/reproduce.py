@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues, TrainResult, ensure_seed_summary
-from ..backbones import load_backbone
+from ..backbones.registry import load_backbone
 from ..cache.cached_dataset import CachedDataset
 from ..data.catalog import get_builtin_name, load_dataset
 from ..directories import Folders
@@ -47,9 +47,14 @@ def _read_recipes(paths: Sequence[Path], dataset_name: str, settings: SettingVal
 
 
 def reproduce_recipes(
-    recipes: Sequence[Path], data: str, backbone: str | None, seeds: list[int], settings: SettingValues,
-    device: str | None, folders: Folders,
-) -> list[Reproduction]:  # fmt: skip
+    recipes: Sequence[Path],
+    data: str,
+    backbone: str | None,
+    seeds: list[int],
+    settings: SettingValues,
+    device: str | None,
+    folders: Folders,
+) -> list[Reproduction]:
     """Train each recipe that names this data set or none, after extracting its missing features.
 
     Runs are named by their settings and resumed, so a row that several tables share is trained once.

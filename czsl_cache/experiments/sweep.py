@@ -59,7 +59,7 @@ def _open_backbones(sweep: Sweep, folders: Folders, device: torch.device) -> dic
     return datasets
 
 
-class Worker:
+class SweepRunner:
     """One process's share of a sweep. Each backbone's features are loaded once, for all its trials."""
 
     def __init__(self, sweep: Sweep, folders: Folders, device: str | None, out: Path | None, overwrite: bool) -> None:
@@ -234,10 +234,10 @@ class Worker:
 
 def _run_worker(sweep: Sweep, folders: Folders, device: str, out: Path, thread_count: int) -> None:
     torch.set_num_threads(thread_count)
-    Worker(sweep, folders, device, out, overwrite=True).run_trials()  # It writes no output file.
+    SweepRunner(sweep, folders, device, out, overwrite=True).run_trials()  # It writes no output file.
 
 
-def _get_default_worker_count(worker: Worker) -> int:
+def _get_default_worker_count(worker: SweepRunner) -> int:
     """A small label space leaves a GPU idle between kernels, so up to four trials share one."""
     cached, head_class = worker.cached, worker.head_class
     if (
@@ -268,7 +268,7 @@ def run_sweep(
 
     Without `overwrite`, a best.toml or sweep.json in `out` that the study cannot reproduce raises `UserError`.
     """
-    worker, total_threads = Worker(sweep, folders, device, out, overwrite), torch.get_num_threads()
+    worker, total_threads = SweepRunner(sweep, folders, device, out, overwrite), torch.get_num_threads()
     worker_count = min(workers or _get_default_worker_count(worker), worker.space.trial_count)
     thread_count, context = max(1, total_threads // worker_count), multiprocessing.get_context("spawn")
     arguments = (sweep, folders, str(worker.cached.device), worker.directory, thread_count)

@@ -21,10 +21,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.images import catch_read_error, compute_content_key, contains_keys, decode_image_scales, read_image_bytes
-from ..data.similarity import SIGNATURE_MIN_SIDE, render_signature_pixels
-from ..data.views import Geometry
 from ..errors import RunError
+from ..images.decoding import (
+    catch_read_error,
+    compute_content_key,
+    contains_keys,
+    decode_image_scales,
+    read_image_bytes,
+)
+from ..images.signatures import SIGNATURE_MIN_SIDE, render_signature_pixels
+from ..images.views import Geometry
 
 _SUBPROCESS_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",

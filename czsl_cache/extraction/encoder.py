@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..backbones.base import Backbone, Encoder, normalize_pixels
 from ..data.shapes import draw_image
-from ..data.views import get_patch_grids, unpack_images
 from ..errors import RunError, UserError
+from ..images.views import get_patch_grids, unpack_images
 from ..runtime.device import get_dtype_name, select_dtype
 from ..runtime.logging import logger
 from ..runtime.transfers import Download, Uploader, start_download

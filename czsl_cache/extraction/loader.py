@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.views import Geometry
+from ..images.views import Geometry
 from ..runtime.parallel import get_core_count, map_in_threads
 from .decoder import Chunk, DecodedFile, Decoder, View, start_decoder_processes
 from .planner import Job

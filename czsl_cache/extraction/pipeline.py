@@ -15,9 +15,9 @@ from ..cache.shards import KEY_DTYPE
 from ..cache.signatures import open_signature_shards
 from ..cache.store import Feature, Store
 from ..data.dataset import Dataset
-from ..data.similarity import compute_signatures
 from ..data.splits import get_missing_splits
 from ..errors import UserError
+from ..images.signatures import compute_signatures
 from ..runtime.device import get_device_name, get_dtype_name, is_discrete_gpu, retain_freed_memory
 from ..runtime.logging import logger, track_progress
 from ..storage.atomic import format_size, require_space

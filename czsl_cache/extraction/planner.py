@@ -14,8 +14,8 @@ from ..cache.manifest import ImageIndex
 from ..cache.shards import Shard, collect_keys
 from ..cache.store import Feature, Store
 from ..data.dataset import Dataset
-from ..data.images import contains_keys
 from ..errors import UserError
+from ..images.decoding import contains_keys
 
 
 class ForwardPass(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 
 from ..cache.manifest import ImageIndex, update_manifest
 from ..data.dataset import Dataset
-from ..data.images import contains_keys
 from ..errors import UserError, format_items, format_parameter
+from ..images.decoding import contains_keys
 from ..runtime.logging import logger
 from .decoder import DecodedFile
 from .writer import FLUSH_SECONDS

@@ -6,12 +6,12 @@ from itertools import islice
 import numpy as np
 import torch
 
-from ..backbones import load_backbone
 from ..backbones.base import Backbone
+from ..backbones.registry import load_backbone
 from ..cache.cached_dataset import CachedDataset
 from ..cache.store import Feature
-from ..data.images import ImageReadError, read_image_bytes
-from ..data.locator import Locator
+from ..images.decoding import ImageReadError, read_image_bytes
+from ..images.reader import Locator
 from .encoder import PixelEncoder
 
 SAMPLE_SIZE = 8

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..backbones.text import TextEncoder, TextTower
-from ..cache.derived import Tensors, load_or_compute
+from ..cache.memo import Tensors, load_or_compute
 from ..cache.store import Feature, Shapes
 from ..data.schema import Vocabulary, format_prompt_label
 from ..errors import UserError

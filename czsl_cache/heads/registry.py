@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..errors import UserError, create_unknown_name_error, format_parameter
 from .base import Head
-from .plugin_export import export_head_class
-from .plugins import load_plugin_head, parse_head_file
+from .plugins.export import export_head_class
+from .plugins.loading import load_plugin_head, parse_head_file
 
 
 def get_builtin_heads() -> dict[str, type[Head]]:

@@ -238,9 +238,15 @@ class Ulao(Head):
         return math.ceil(image_count / max(1, int(0.9 * self.tower.capacity / (2 * len(self.attr_words)))))
 
     def _compute_word_loss(
-        self, attrs: Tensor, shared: list[Tensor], images: Tensor, log_obj: Tensor, log_pair: Tensor, attr: Tensor,
+        self,
+        attrs: Tensor,
+        shared: list[Tensor],
+        images: Tensor,
+        log_obj: Tensor,
+        log_pair: Tensor,
+        attr: Tensor,
         obj: Tensor,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor]:
         """Equations 5 and 13 summed over a group of images, and its attributes' log probabilities."""
         attrs = attrs.view_as(attrs)  # A separate graph node per group, at which `_precompute_gradients` stops.
         log_attr = self._compute_attr_logits(images, log_obj, attrs, shared, attr).log_softmax(1)

@@ -11,9 +11,10 @@ import numpy as np
 
 from ..data.readers.formats import detect_format, read_any_table
 from ..data.readers.table import MissingHeaderError, read_text
-from ..data.schema import LabelSchema, Vocabulary, format_prompt_label, normalize_label
+from ..data.schema import LabelSchema, Vocabulary, format_prompt_label
 from ..errors import UserError, format_items, format_parameter
 from ..runtime.logging import logger
+from ..text import normalize_label
 
 Pairs = str | Path | Iterable[tuple[str, str]]
 _MIN_TYPO_SIMILARITY = 0.8

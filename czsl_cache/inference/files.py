@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..data.images import IMAGE_SUFFIXES
 from ..errors import UserError, format_items
+from ..images.decoding import IMAGE_SUFFIXES
 from ..runtime.logging import logger
 
 

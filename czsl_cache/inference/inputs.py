@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from ..backbones.transforms import Preprocess
-from ..data.images import MAX_BYTES, ImageReadError, catch_read_error, read_image_bytes
-from ..data.memory_images import convert_array, snapshot_pil_image
 from ..errors import UserError, format_parameter
+from ..images.decoding import MAX_BYTES, ImageReadError, catch_read_error, read_image_bytes
+from ..images.in_memory import convert_array, snapshot_pil_image
 from ..runtime.parallel import map_in_threads
 from .files import find_image_paths
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..data.schema import Vocabulary
-from ..evaluation.tag_model import TagModel
-from ..evaluation.tagging import TagScorer, TagScores
 from ..heads import Features, Head
 from ..heads.prompts import TEMPLATE, FixedPrompts, compute_clip_logits, fill_template
+from ..tagging.model import TagModel
+from ..tagging.tagger import TagScorer, TagScores
 from .candidates import Candidates
 
 NEW_WORD_BIAS = -1.5

@@ -7,8 +7,8 @@ from typing import NotRequired, TypedDict
 import numpy as np
 import torch
 
-from ..evaluation.tag_selection import TagSelector
-from ..evaluation.tagging import TagScores
+from ..tagging.selection import TagSelector
+from ..tagging.tagger import TagScores
 from .candidates import Candidates
 
 

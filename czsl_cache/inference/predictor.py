@@ -17,21 +17,21 @@ import torch
 from ..artifacts.records import Calibration
 from ..artifacts.run import Run, load_finished_runs
 from ..cache.embeddings import read_embeddings, require_finite_rows
-from ..data.images import ImageReadError
 from ..data.schema import Vocabulary
 from ..errors import UserError, format_items, format_parameter
-from ..evaluation.novelty import pool_features
 from ..evaluation.scoring import get_block_size
-from ..evaluation.tag_selection import TagSelector
 from ..heads import Features, Input
-from ..metrics.precision import UNREACHABLE
+from ..images.decoding import ImageReadError
 from ..runtime.logging import logger, track_progress
 from ..storage.tensors import compute_tensors_digest
+from ..tagging.novelty import pool_features
+from ..tagging.precision import UNREACHABLE
+from ..tagging.selection import TagSelector
 from .candidates import Candidates, Pairs, read_candidates
-from .engine import Engine, list_views
 from .inputs import Images, decode_sources, is_embeddings_file, list_sources
 from .new_words import POOLED_KEY
 from .predictions import ImagePrediction, ResultBuilder
+from .session import InferenceSession, list_views
 
 _Batches = Iterator[tuple[list[tuple[str, str | None]], Features]]
 """Each image's name and its error if it is unreadable, with the features of the readable images."""
@@ -56,12 +56,12 @@ class _RunReference(NamedTuple):
 
 
 @lru_cache(maxsize=2)
-def _reload_engine(reference: _RunReference) -> Engine:
+def _reload_session(reference: _RunReference) -> InferenceSession:
     """Cached, because a process pool unpickles the predictor for each task."""
-    engine = Engine(load_finished_runs(reference.directory)[0], *reference[1:4])
-    if compute_tensors_digest(engine.head.state_dict()) != reference.weights_digest:
+    session = InferenceSession(load_finished_runs(reference.directory)[0], *reference[1:4])
+    if compute_tensors_digest(session.head.state_dict()) != reference.weights_digest:
         raise UserError(f"The weights in {reference.directory} changed after the predictor was pickled.")
-    return engine
+    return session
 
 
 class Predictor:
@@ -71,34 +71,34 @@ class Predictor:
     """
 
     def __init__(self, run: Run, device: torch.device, cache_directory: Path, trust_code: bool = False) -> None:
-        engine = Engine(run, device, cache_directory, trust_code)
-        digest = compute_tensors_digest(engine.head.state_dict())
+        session = InferenceSession(run, device, cache_directory, trust_code)
+        digest = compute_tensors_digest(session.head.state_dict())
         self._reference = _RunReference(run.directory.resolve(), device, cache_directory.resolve(), trust_code, digest)
-        self._loaded_engine: Engine | None = engine
+        self._loaded_session: InferenceSession | None = session
 
     def __getstate__(self) -> dict[str, object]:
-        return {"_reference": self._reference, "_loaded_engine": None}
+        return {"_reference": self._reference, "_loaded_session": None}
 
     @property
-    def _engine(self) -> Engine:
+    def _session(self) -> InferenceSession:
         """Not loaded while unpickling, where an exception would make a process pool hang."""
-        if self._loaded_engine is None:
+        if self._loaded_session is None:
             with _reload_lock:
-                self._loaded_engine = _reload_engine(self._reference)
-        return self._loaded_engine
+                self._loaded_session = _reload_session(self._reference)
+        return self._loaded_session
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self._engine.head.vocabulary
+        return self._session.head.vocabulary
 
     @property
     def calibration(self) -> Calibration:
-        return self._engine.run.record.calibration
+        return self._session.run.record.calibration
 
     @property
     def column_names(self) -> list[str]:
         """The keys of each result's `columns`: the object column, then the attribute columns."""
-        return [column.name for column in self._engine.tag_model.columns]
+        return [column.name for column in self._session.tag_model.columns]
 
     def predict(
         self,
@@ -169,12 +169,12 @@ class Predictor:
             raise UserError(f"{format_parameter('top')} must be 1 or more, and {format_parameter('bias')} finite.")
         if not 0 <= min_probability <= 1:
             raise UserError(f"{format_parameter('min_probability')} must be from 0 to 1; got {min_probability}.")
-        engine, vocabulary, sources = self._engine, self.vocabulary, list_sources(images)
-        has_text = engine.head.context.text_encoder is not None
+        session, vocabulary, sources = self._session, self.vocabulary, list_sources(images)
+        has_text = session.head.context.text_encoder is not None
         listed = None if pairs is None else read_candidates(pairs, vocabulary, has_text)
         candidates = listed or Candidates(vocabulary.attrs, vocabulary.objs, vocabulary.candidates())
-        selector, inputs = self._create_selector(target_precision, candidates), engine.inputs
-        scorer = engine.get_scorer(listed, bias)
+        selector, inputs = self._create_selector(target_precision, candidates), session.inputs
+        scorer = session.get_scorer(listed, bias)
         if candidates.has_new_words:
             inputs = inputs | {POOLED_KEY: Input("pooled", list_views(inputs)[0])}
             thresholds = [
@@ -197,7 +197,7 @@ class Predictor:
                             result["error"] = error
                             errors += [] if skip_unreadable else [f"{name}: {error}"]
                     if features:
-                        with engine.lock:
+                        with session.lock:
                             scores = scorer(features)
                         builder.fill_results([result for result in results if "error" not in result], scores)
                     advance(len(results))
@@ -215,17 +215,17 @@ class Predictor:
 
         Raise `UserError` if an image is unreadable or there is none.
         """
-        engine, parts = self._engine, []
-        for entries, features in self._load_batches(list_sources(images), engine.inputs, 512)[0]:
+        session, parts = self._session, []
+        for entries, features in self._load_batches(list_sources(images), session.inputs, 512)[0]:
             if errors := [f"{name}: {error}" for name, error in entries if error is not None]:
                 raise UserError(f"These images cannot be read:{format_items(errors)}")
-            parts.append(pool_features(engine.head, features))
+            parts.append(pool_features(session.head, features))
         if not parts:
             raise UserError(f"{format_parameter('images')} is empty.")
         return torch.cat(parts)
 
     def _create_selector(self, target_precision: float | None, candidates: Candidates) -> TagSelector:
-        selector, option = TagSelector.from_model(self._engine.tag_model, target_precision), "target_precision"
+        selector, option = TagSelector.from_model(self._session.tag_model, target_precision), "target_precision"
         if target_precision is not None and candidates.has_new_words:
             raise UserError(
                 f"{format_parameter(option)} cannot be combined with new words in {format_parameter('pairs')}, "
@@ -243,27 +243,27 @@ class Predictor:
         self, sources: Iterable[Any], inputs: Mapping[str, Input], max_batch_size: int
     ) -> tuple[_Batches, int | None]:
         """Return the batches of `sources`, and the number of images if it is known."""
-        engine, total = self._engine, len(sources) if isinstance(sources, list) else None
+        session, total = self._session, len(sources) if isinstance(sources, list) else None
         if total and any(map(is_embeddings_file, sources)):
             if not all(map(is_embeddings_file, sources)):
                 raise UserError("Pass either images or .npz files of embeddings, not both.")
             if any((spec.view, spec.kind) != ("crop", "pooled") for spec in inputs.values()):
-                raise UserError(f"{engine.run.directory} reads more than the pooled vector, so it needs image files.")
+                raise UserError(f"{session.run.directory} reads more than the pooled vector, so it needs image files.")
             return self._read_embeddings(sources, inputs, max_batch_size), None
-        batch_size = min(engine.batch_size, max_batch_size)
+        batch_size = min(session.batch_size, max_batch_size)
         return self._encode_sources(sources, inputs, batch_size), total
 
     def _read_embeddings(self, paths: Iterable[str], inputs: Mapping[str, Input], batch_size: int) -> _Batches:
         for path in map(Path, paths):
-            names, pooled = read_embeddings(path, self._engine.model.store.shapes["pooled"][0])
+            names, pooled = read_embeddings(path, self._session.model.store.shapes["pooled"][0])
             require_finite_rows(path, names, pooled)
             for start in range(0, len(names), batch_size):
-                features = torch.from_numpy(pooled[start : start + batch_size]).to(self._engine.device)
+                features = torch.from_numpy(pooled[start : start + batch_size]).to(self._session.device)
                 yield [(name, None) for name in names[start : start + batch_size]], dict.fromkeys(inputs, features)
 
     def _encode_sources(self, sources: Iterable[Any], inputs: Mapping[str, Input], batch_size: int) -> _Batches:
-        engine = self._engine
-        for batch in batched(decode_sources(sources, engine.backbone.preprocess, list_views(inputs)), batch_size):
+        session = self._session
+        for batch in batched(decode_sources(sources, session.backbone.preprocess, list_views(inputs)), batch_size):
             entries = [(name, str(views) if isinstance(views, ImageReadError) else None) for name, views in batch]
             readable = [views for _, views in batch if not isinstance(views, ImageReadError)]
-            yield entries, engine.encode_views(readable, inputs) if readable else {}
+            yield entries, session.encode_views(readable, inputs) if readable else {}

@@ -16,28 +16,30 @@ def _format_digest_prefix(body: bytes) -> bytes:
     return b'{"digest": "%s",' % xxhash.xxh3_128_hexdigest(body).encode()
 
 
-def write_json(path: Path, document: Mapping[str, object], sealed: bool = False) -> None:
-    """Write `document` atomically. If `sealed`, its first key is a digest of the remaining text."""
+def write_json(path: Path, document: Mapping[str, object], with_checksum: bool = False) -> None:
+    """Write `document` atomically. If `with_checksum`, its first key is a digest of the remaining text."""
     document = {key: value for key, value in document.items() if key != "digest"}
-    text = json.dumps(document, indent=None if sealed else 1, allow_nan=False).encode() + b"\n"
-    write_file(path, _format_digest_prefix(text[1:]) + text[1:] if sealed else text)
+    text = json.dumps(document, indent=None if with_checksum else 1, allow_nan=False).encode() + b"\n"
+    write_file(path, _format_digest_prefix(text[1:]) + text[1:] if with_checksum else text)
 
 
-def read_json(path: Path, newest_format: int, sealed: bool = False, abridge: Callable[[bytes], bytes] = bytes) -> Any:
-    """Return the document at `path`. `abridge` may remove parts of the text before it is parsed.
+def read_json(
+    path: Path, newest_format: int, with_checksum: bool = False, filter_bytes: Callable[[bytes], bytes] = bytes
+) -> Any:
+    """Return the document at `path`. `filter_bytes` may remove parts of the text before it is parsed.
 
     Raises:
-        DamagedFileError: The file is invalid or, if `sealed`, does not match its digest.
+        DamagedFileError: The file is invalid or, if `with_checksum`, does not match its digest.
         UserError: Its `format` is greater than `newest_format`.
     """
     try:
         text = path.read_bytes()
-        if sealed and not text.startswith(_format_digest_prefix(text.partition(b",")[2])):
+        if with_checksum and not text.startswith(_format_digest_prefix(text.partition(b",")[2])):
             raise ValueError("its digest does not match")
-        document = json.loads(abridge(text))
+        document = json.loads(filter_bytes(text))
         version = int(document["format"])
     except (ValueError, KeyError, TypeError) as error:
-        hint = "Run `czsl cache verify --repair`, then extract again." if sealed else "Restore it, or remove it."
+        hint = "Run `czsl cache verify --repair`, then extract again." if with_checksum else "Restore it, or remove it."
         raise DamagedFileError(f"{path} is damaged ({error}). {hint}") from error
     check_format(path, version, newest_format)
     return document

@@ -6,17 +6,17 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from ..backbones import load_backbone
 from ..backbones.base import normalize_pixels
+from ..backbones.registry import load_backbone
 from ..backbones.timm_models import TUNED_WEIGHTS_FILE, Timm, compute_features, load_tuned_backbone, save_tuned_network
 from ..cache.cached_dataset import CachedDataset
 from ..cache.store import Feature, Store
 from ..data.dataset import TRAIN
-from ..data.images import ImageReadError, map_images, read_image_bytes
-from ..data.locator import Locator
 from ..errors import UserError, format_items
 from ..extraction.pipeline import extract_features
 from ..heads import Features, Head
+from ..images.decoding import ImageReadError, map_images, read_image_bytes
+from ..images.reader import Locator
 from .sources import FeatureSource
 
 

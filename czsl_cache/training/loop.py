@@ -13,11 +13,11 @@ from ..artifacts.records import EpochRecord
 from ..data.dataset import VAL, Dataset
 from ..errors import RunError
 from ..evaluation.scoring import FeatureLoader, PairScorer, compute_head_metrics, precompute_outputs
-from ..evaluation.tag_fitting import compute_tag_objective
 from ..heads import Head
 from ..metrics.protocol import Metrics, get_objective
 from ..settings import TrainSettings
 from ..storage.tensors import read_tensors, write_tensors
+from ..tagging.fitting import compute_tag_objective
 from .sampler import BatchSampler
 from .sources import Model
 from .step import TrainStep

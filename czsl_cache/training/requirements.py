@@ -8,10 +8,10 @@ from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues
 from ..backbones.base import Backbone
 from ..cache.store import Feature, Shapes, Store
-from ..data.views import VIEW_PATTERN
 from ..errors import UserError, create_unknown_name_error
 from ..heads import Head
 from ..heads.registry import find_head, get_builtin_heads
+from ..images.views import VIEW_PATTERN
 from ..settings import Settings
 
 

@@ -13,7 +13,7 @@ from ..cache.cached_dataset import CachedDataset
 from ..cache.manifest import list_cached_images
 from ..data.catalog import load_dataset
 from ..data.dataset import TRAIN, UNSPLIT, VAL, Dataset
-from ..heads.plugins import identify_head
+from ..heads.plugins.loading import identify_head
 from ..heads.registry import find_head
 from ..storage.documents import compute_short_digest
 from .requirements import resolve_settings

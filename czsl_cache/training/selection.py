@@ -8,7 +8,7 @@ import torch
 from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues
 from ..artifacts.run_directory import compute_labels_digest
-from ..backbones import canonicalize_name, get_short_names, load_backbone
+from ..backbones.registry import canonicalize_name, get_short_names, load_backbone
 from ..cache.cached_dataset import CachedDataset, format_extraction_hint
 from ..cache.labelled import load_labelled_keys
 from ..cache.manifest import list_manifest_paths, read_summary

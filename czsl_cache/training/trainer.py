@@ -34,23 +34,23 @@ from ..cache.cached_dataset import CachedDataset
 from ..data.dataset import SPLITS, TEST, TRAIN, VAL, Dataset
 from ..data.schema import OPEN_WORLD_LIMIT
 from ..errors import UserError, format_parameter
-from ..evaluation.assessment import assess_head
-from ..evaluation.novelty import fit_novelty_model
 from ..evaluation.scoring import compute_head_metrics, create_feature_loader
-from ..evaluation.tag_assessment import assess_tags
-from ..evaluation.tag_fitting import fit_tag_model
-from ..evaluation.tag_model import NoveltyModel, TagModel
-from ..evaluation.tag_outcomes import save_tag_outcomes
 from ..extraction.reproduction import is_import_reproducible
 from ..heads import Head
 from ..heads.registry import find_head
 from ..metrics.protocol import get_objective
-from ..metrics.tags import TagMetrics
 from ..runtime.device import get_device_name, get_dtype_name, retain_freed_memory
 from ..runtime.logging import logger
 from ..settings import FinetuneSettings, Settings
 from ..storage.documents import compute_short_digest
 from ..storage.paths import slugify
+from ..tagging.assessment import assess_head
+from ..tagging.fitting import fit_tag_model
+from ..tagging.measurement import assess_tags
+from ..tagging.metrics import TagMetrics
+from ..tagging.model import NoveltyModel, TagModel
+from ..tagging.novelty import fit_novelty_model
+from ..tagging.outcomes import save_tag_outcomes
 from .finetune import FinetuneSource
 from .loop import State, find_best_epoch, fit_model
 from .resumption import find_unfinished_run

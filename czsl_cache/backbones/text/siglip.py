@@ -39,9 +39,12 @@ class SiglipTextTower:
     """Encodes fixed prompts. The weights, over 1 GB with SigLIP2's vocabulary, load when the first one is encoded."""
 
     def __init__(
-        self, load_weights: Callable[[], Mapping[str, Tensor]], config: Mapping[str, Any], device: torch.device,
+        self,
+        load_weights: Callable[[], Mapping[str, Tensor]],
+        config: Mapping[str, Any],
+        device: torch.device,
         dtype: torch.dtype,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.device, self.dtype, self._load_weights, self._config = device, dtype, load_weights, config["text_cfg"]
         self.scale: float = config["scale"]
         """The inverse of the model's temperature."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ...errors import UserError, create_unknown_name_error, format_items
+from ...images.names import normalize_filename
 from ...storage.paths import slugify
 from ..catalog import DIRECTORY_NAMES, get_builtin_name, get_dataset_directory, has_labels_file, load_dataset
 from ..dataset import TEST, TRAIN, VAL, Dataset
-from ..locator import normalize_filename
 from ..readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY, read_layout
 from .archives import download_archive, unpack_archive
 

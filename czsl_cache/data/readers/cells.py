@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 
-from ..schema import normalize_label
+from ...text import normalize_label
 from .formats import LIST_SEPARATOR
 from .table import SPREADSHEET_ERROR
 

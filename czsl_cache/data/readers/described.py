@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import UserError, format_items
+from ...images.ids import ImageMatcher, scan_image_files
+from ...text import normalize_label
 from ..columns import Column
 from ..dataset import UNSPLIT, Dataset, Finding
 from ..description import Description, resolve_path
-from ..image_ids import ImageMatcher, scan_image_files
-from ..schema import UNKNOWN, normalize_label
+from ..schema import UNKNOWN
 from .cells import detect_separators, split_cell
 from .formats import read_any_table
 from .groups import read_groups
@@ -45,9 +46,12 @@ def read_described_table(description: Description, path: Path, all_columns: bool
 
 
 def read_described_data(
-    description: Description, path: Path, name: str, table: Table | None = None,
+    description: Description,
+    path: Path,
+    name: str,
+    table: Table | None = None,
     list_cached_images: Callable[[Path, str], list[str]] | None = None,
-) -> DescribedData:  # fmt: skip
+) -> DescribedData:
     """Return the data set `name` of the description at `path`. Rows without a definite image file are omitted.
 
     Args:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import UserError, create_unknown_name_error, format_parameter
+from ...text import NumberCell
 from .table import (
     MAX_HEADER_ROW,
     SAVE_HINT,
@@ -29,12 +30,6 @@ LIST_SEPARATOR = "\x1f"
 _FORMATS_BY_SIGNATURE = {b"PK\x03\x04": "workbook", b"\xd0\xcf\x11\xe0": "workbook", b"PAR1": "parquet"}
 
 
-class NumberCell(str):
-    """The text of a cell that was stored as a number, and so has no leading or trailing zeros."""
-
-    __slots__ = ()
-
-
 def detect_format(path: Path) -> str:
     """Return `workbook`, `parquet` or `csv`, from the content of a file and not from its suffix."""
     check_table_file(path)
@@ -43,9 +38,12 @@ def detect_format(path: Path) -> str:
 
 
 def read_any_table(
-    path: Path, required: Sequence[str] = (), encoding: str | None = None, sheet: str | None = None,
+    path: Path,
+    required: Sequence[str] = (),
+    encoding: str | None = None,
+    sheet: str | None = None,
     all_columns: bool = True,
-) -> Table:  # fmt: skip
+) -> Table:
     """Return the table whose header has the `required` columns or, without any, the most plausible header.
 
     Unless `all_columns` is set, other columns may be omitted.

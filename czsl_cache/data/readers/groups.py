@@ -3,7 +3,7 @@
 import re
 from functools import cache
 
-from ..schema import normalize_label
+from ...text import normalize_label
 from .table import SPREADSHEET_ERROR, Table, normalize_title
 
 EXPLICIT_GROUP_COLUMN = "split_group"

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...errors import UserError, create_unknown_name_error
+from ...images.ids import ImageMatcher, scan_image_files
 from ..dataset import UNSPLIT
-from ..image_ids import ImageMatcher, scan_image_files
 from .cells import detect_separators, split_cell
 from .formats import read_any_table
 from .groups import find_group_column
@@ -37,9 +37,13 @@ def find_unused_group_column(table: Table, used_titles: Collection[str]) -> str 
 
 
 def create_columns_error(
-    path: Path, names: Sequence[str], images: Path | None = None, encoding: str | None = None, sheet: str | None = None,
+    path: Path,
+    names: Sequence[str],
+    images: Path | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     message: str | None = None,
-) -> UserError:  # fmt: skip
+) -> UserError:
     """Return the error for a table that is refused, with a command that fits the table if one can be guessed.
 
     Without `message`, the error names the first of the columns `names` that the table lacks.

@@ -4,10 +4,11 @@ from functools import cache
 from pathlib import Path
 
 from ...errors import UserError, format_items
+from ...images.names import normalize_image_name
+from ...text import normalize_label
 from ..dataset import SPLITS, UNSPLIT, Dataset, Row
-from ..schema import normalize_label
 from .encoding import decode_text
-from .table import normalize_image_name, parse_split, read_text
+from .table import parse_split, read_text
 from .torch_pickle import load_plain_data
 
 METADATA_FILE = "metadata_compositional-split-natural.t7"

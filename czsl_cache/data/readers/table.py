@@ -3,7 +3,6 @@
 import csv
 import gzip
 import io
-import posixpath
 import re
 import zlib
 from collections import Counter
@@ -15,10 +14,11 @@ from pathlib import Path
 from statistics import median_high
 
 from ...errors import UserError, create_unknown_name_error, format_items
+from ...images.names import normalize_image_name
 from ...storage.atomic import format_size
 from ...storage.tables import unescape_formula
+from ...text import normalize_label
 from ..dataset import TEST, TRAIN, UNSPLIT, VAL, Row
-from ..schema import normalize_label
 from .encoding import decode_text
 
 MAX_BYTES = 500_000_000
@@ -238,11 +238,6 @@ def _find_row_lines(table: Table, required: Sequence[str], lines: list[str], del
         return any(map(_FILE_EXTENSION.search, cells[image_index : image_index + shift + 1]))
 
     return [index for index, cells in enumerate(split_lines) if is_row(cells)]
-
-
-def normalize_image_name(text: str) -> str:
-    """Return the normalized POSIX form of a Windows or POSIX path."""
-    return posixpath.normpath(text.replace("\\", "/"))
 
 
 def parse_split(cell: str) -> int:

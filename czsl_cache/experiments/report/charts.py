@@ -31,9 +31,13 @@ def _compute_ticks(low: float, high: float) -> np.ndarray:
 
 
 def build_chart(
-    title: str, x_title: str, y_title: str, series: Sequence[tuple[int, object, object]], has_lines: bool = True,
+    title: str,
+    x_title: str,
+    y_title: str,
+    series: Sequence[tuple[int, object, object]],
+    has_lines: bool = True,
     x_labels: dict[float, str] | None = None,
-) -> Chart | None:  # fmt: skip
+) -> Chart | None:
     """Return the chart of `series`, each a colour index with x and y values; None if no point is finite."""
     arrays = [(colour, np.array([x, y], float)) for colour, x, y in series]
     arrays = [(colour, points[:, np.isfinite(points).all(0)]) for colour, points in arrays]

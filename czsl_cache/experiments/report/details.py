@@ -8,9 +8,9 @@ import numpy as np
 from ...artifacts.run import Run
 from ...data.catalog import DIRECTORY_NAMES, get_dataset_directory
 from ...data.dataset import SPLITS, Dataset
-from ...data.locator import Locator
-from ...data.thumbnails import encode_thumbnail
 from ...directories import Folders
+from ...images.reader import Locator
+from ...images.thumbnails import encode_thumbnail
 from ...metrics.bootstrap import bootstrap_auc, compute_interval
 from ...metrics.outcomes import SEEN, UNSEEN
 from ...metrics.protocol import Margins, compute_harmonic_means, compute_metrics

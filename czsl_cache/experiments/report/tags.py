@@ -4,8 +4,8 @@ import numpy as np
 
 from ...artifacts.run import Run
 from ...display.results import format_tags
-from ...evaluation.tag_outcomes import load_tag_outcomes
-from ...metrics.tags import compute_percentage
+from ...tagging.metrics import compute_percentage
+from ...tagging.outcomes import load_tag_outcomes
 from .charts import build_chart
 from .details import TemplateVariables
 

@@ -14,11 +14,11 @@ from ...backbones.image_tower import ImageTower
 from ...backbones.library_tower import LibraryTower
 from ...backbones.timm_models import Timm, compute_features
 from ...backbones.token_features import GRID_SIZE, TokenLayout
-from ...data.views import MAX_PATCHES
-from ...evaluation.tagging import TagScorer
 from ...heads import Input
+from ...images.views import MAX_PATCHES
 from ...runtime.onednn import ACTIVATIONS, Activation
-from ..engine import list_views
+from ...tagging.tagger import TagScorer
+from ..session import list_views
 
 
 class TagGraph(nn.Module):

@@ -15,14 +15,14 @@ from PIL import Image
 
 from ...artifacts.run import Run
 from ...backbones.transforms import Preprocess
-from ...data.views import MAX_PATCHES, TARGET_PATCHES
 from ...errors import RunError, UserError
-from ...evaluation.tag_selection import TagSelector
-from ...evaluation.tagging import TagScorer
+from ...images.views import MAX_PATCHES, TARGET_PATCHES
 from ...runtime.logging import logger
 from ...storage.atomic import format_size, require_space
 from ...storage.outputs import OutputFile
-from ..engine import Engine, list_views
+from ...tagging.selection import TagSelector
+from ...tagging.tagger import TagScorer
+from ..session import InferenceSession, list_views
 from .graph import TagGraph
 
 FORMAT = 1
@@ -58,17 +58,17 @@ def export_run(
     for output in outputs:
         output.check()
     selector = TagSelector.create(run, target_precision)
-    engine = Engine(run, torch.device("cpu"), cache_directory, precision="float32")
-    description, scorer = _describe_model(engine, selector, target_precision), engine.get_scorer(None, None)
+    session = InferenceSession(run, torch.device("cpu"), cache_directory, precision="float32")
+    description, scorer = _describe_model(session, selector, target_precision), session.get_scorer(None, None)
     assert isinstance(scorer, TagScorer)
-    graph = TagGraph(engine.backbone, engine.inputs, scorer).eval()
+    graph = TagGraph(session.backbone, session.inputs, scorer).eval()
     if (byte_count := sum(tensor.nbytes for tensor in graph.state_dict().values())) > MAX_MODEL_BYTES:
-        raise UserError(f"{engine.backbone.name} needs {format_size(byte_count)}, over the 2 GB of one ONNX file.")
+        raise UserError(f"{session.backbone.name} needs {format_size(byte_count)}, over the 2 GB of one ONNX file.")
     require_space(output_directory, byte_count)
-    logger.info(f"Exporting {engine.backbone.name} with the head of {run.directory}")
+    logger.info(f"Exporting {session.backbone.name} with the head of {run.directory}")
     with model_file.replace() as temporary_path:
-        _write_onnx(graph, engine, description, temporary_path)
-        error = _verify_onnx(engine, scorer, description, temporary_path)
+        _write_onnx(graph, session, description, temporary_path)
+        error = _verify_onnx(session, scorer, description, temporary_path)
         description_file.write(json.dumps(description, indent=1))
         script_file.write(Path(__file__).with_name("example.py").read_bytes())
     return ExportResult(
@@ -79,14 +79,14 @@ def export_run(
     )
 
 
-def _describe_model(engine: Engine, selector: TagSelector, target_precision: float | None) -> dict[str, Any]:
+def _describe_model(session: InferenceSession, selector: TagSelector, target_precision: float | None) -> dict[str, Any]:
     columns = zip(selector.columns, selector.thresholds, selector.min_probabilities.tolist(), strict=True)
     return {
         "format": FORMAT,
-        "backbone": engine.backbone.name,
-        "inputs": list_views(engine.inputs),
+        "backbone": session.backbone.name,
+        "inputs": list_views(session.inputs),
         "outputs": ["pairs", *(f"column{index}" for index in range(len(selector.columns))), "novelty"],
-        "preprocessing": describe_preprocessing(engine.backbone.preprocess),
+        "preprocessing": describe_preprocessing(session.backbone.preprocess),
         "target_precision": target_precision,
         "min_pair_probability": float(selector.min_pair_probability),
         "novelty_threshold": selector.novelty_threshold,
@@ -138,8 +138,8 @@ def _silence_exporter() -> Iterator[None]:
         exporter_logger.setLevel(level)
 
 
-def _write_onnx(graph: TagGraph, engine: Engine, description: dict[str, Any], path: Path) -> None:
-    preprocess, views = engine.backbone.preprocess, description["inputs"]
+def _write_onnx(graph: TagGraph, session: InferenceSession, description: dict[str, Any], path: Path) -> None:
+    preprocess, views = session.backbone.preprocess, description["inputs"]
     sample = render_inputs(preprocess, _create_sample(_SAMPLE_SIZES[0]), views)
     batch, rows, columns = (torch.export.Dim(name) for name in ("batch", "rows", "columns"))
     shapes = [
@@ -160,7 +160,7 @@ def _write_onnx(graph: TagGraph, engine: Engine, description: dict[str, Any], pa
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
         raise UserError(
-            f"{engine.backbone.name} cannot be exported with the views {', '.join(views)} ({reason}). "
+            f"{session.backbone.name} cannot be exported with the views {', '.join(views)} ({reason}). "
             "Train with the view `crop`, or with another backbone."
         ) from error
     assert program is not None
@@ -169,20 +169,20 @@ def _write_onnx(graph: TagGraph, engine: Engine, description: dict[str, Any], pa
     path.write_bytes(program.model_proto.SerializeToString())
 
 
-def _verify_onnx(engine: Engine, scorer: TagScorer, description: dict[str, Any], path: Path) -> float:
+def _verify_onnx(session: InferenceSession, scorer: TagScorer, description: dict[str, Any], path: Path) -> float:
     """Return the largest difference from the probabilities of `predict`, or raise `RunError` if it is excessive."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    preprocess, views, errors = engine.backbone.preprocess, description["inputs"], []
+    preprocess, views, errors = session.backbone.preprocess, description["inputs"], []
     for image in map(_create_sample, _SAMPLE_SIZES):
-        scores = scorer(engine.encode_views([[preprocess.view(image, view, "") for view in views]], engine.inputs))
+        scores = scorer(session.encode_views([[preprocess.view(image, view, "") for view in views]], session.inputs))
         inputs = {view: x[None] for view, x in zip(views, render_inputs(preprocess, image, views), strict=True)}
         outputs = session.run(description["outputs"][:-1], inputs)
         errors += [np.abs(x - y.numpy()).max() for x, y in zip(outputs, [scores.pairs, *scores.columns], strict=True)]
     if not (error := float(np.max(errors))) <= MAX_PROBABILITY_ERROR:
         raise RunError(
             f"The ONNX model's probabilities differ from torch's by {error:.3f}, above {MAX_PROBABILITY_ERROR}. "
-            f"{engine.backbone.name} is not supported, and nothing was written."
+            f"{session.backbone.name} is not supported, and nothing was written."
         )
     return error

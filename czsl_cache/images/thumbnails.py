@@ -3,7 +3,7 @@
 import base64
 import io
 
-from .images import ImageReadError, compute_content_key, decode_image, read_image_bytes
+from .decoding import ImageReadError, compute_content_key, decode_image, read_image_bytes
 
 THUMBNAIL_SIZE = 128
 

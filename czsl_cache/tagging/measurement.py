@@ -7,13 +7,13 @@ import numpy as np
 
 from ..data.columns import Column
 from ..data.schema import OPEN_WORLD_LIMIT, UNKNOWN
+from ..evaluation.scoring import FeatureLoader, get_block_size, sample_rows, split_rows
 from ..heads import Head
-from ..metrics.tags import TARGET_PRECISIONS, ColumnCounter, TagMetrics, compute_percentage
 from .calibration import shortlist_pairs
-from .scoring import FeatureLoader, get_block_size, sample_rows, split_rows
-from .tag_model import TagModel
-from .tag_selection import TagSelector
-from .tagging import TagScorer
+from .metrics import TARGET_PRECISIONS, ColumnCounter, TagMetrics, compute_percentage
+from .model import TagModel
+from .selection import TagSelector
+from .tagger import TagScorer
 
 _SHORTLIST_IMAGE_COUNT = 2000
 
@@ -40,9 +40,13 @@ def compare_pairs(scorer: TagScorer, indices: np.ndarray, columns: Sequence[Colu
 
 
 def assess_tags(
-    head: Head, model: TagModel, mask: np.ndarray | None, columns: Sequence[Column], rows: np.ndarray,
+    head: Head,
+    model: TagModel,
+    mask: np.ndarray | None,
+    columns: Sequence[Column],
+    rows: np.ndarray,
     load_features: FeatureLoader,
-) -> TagAssessment:  # fmt: skip
+) -> TagAssessment:
     """Compare the tags of `rows` with `columns`, whose values start with those of `model.columns`."""
     rows, candidates = select_candidates(head, rows, load_features)
     scorer, columns = TagScorer(head, model, candidates, mask), columns[: len(model.columns)]

@@ -8,11 +8,11 @@ import torch
 from ..artifacts.records import Calibration
 from ..data.dataset import SPLITS, TEST, VAL, Dataset
 from ..data.schema import OPEN_WORLD_LIMIT
+from ..evaluation.feasibility import choose_mask
+from ..evaluation.scoring import FeatureLoader, PairScorer
 from ..heads import Head
 from ..metrics.outcomes import Outcomes
 from .calibration import calibrate_scores, shortlist_open_world
-from .feasibility import choose_mask
-from .scoring import FeatureLoader, PairScorer
 
 
 class Assessment(NamedTuple):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..artifacts.run import Run
-from ..metrics.tags import ColumnCounter
 from ..storage.arrays import read_arrays, write_arrays
+from .metrics import ColumnCounter
 
 TAG_OUTCOMES_FILE = "tag-outcomes.npz"
 

@@ -15,18 +15,18 @@ from ..cache.store import Feature
 from ..data.dataset import SPLITS, TEST, VAL, Dataset
 from ..directories import Folders
 from ..errors import UserError, format_parameter
+from ..evaluation.new_data import NewDataReport, align_dataset
+from ..evaluation.scoring import PairScorer, compute_head_metrics, create_feature_loader
 from ..heads import Head
 from ..metrics.protocol import METRICS, Margins, compute_mean_and_sd, to_percent
-from ..metrics.tags import TagMetrics
 from ..storage.arrays import write_arrays
 from ..storage.atomic import require_space
 from ..storage.outputs import OutputFile
-from .assessment import assess_head
-from .new_data import NewDataReport, align_dataset
-from .scoring import PairScorer, compute_head_metrics, create_feature_loader
-from .tag_assessment import assess_tags
-from .tag_fitting import fit_tag_model
-from .tag_model import TagModel
+from ..tagging.assessment import assess_head
+from ..tagging.fitting import fit_tag_model
+from ..tagging.measurement import assess_tags
+from ..tagging.metrics import TagMetrics
+from ..tagging.model import TagModel
 
 EXPORT_LIMIT = 500_000_000
 """The number of scores in an exported table, which must fit in memory."""

@@ -5,8 +5,8 @@ import torch
 
 from ..artifacts.records import Calibration
 from ..data.dataset import UNSPLIT, VAL
+from ..evaluation.scoring import FeatureLoader, PairScorer, create_scorer, get_block_size, sample_rows, split_rows
 from ..heads import Head
-from .scoring import FeatureLoader, PairScorer, create_scorer, get_block_size, sample_rows, split_rows
 
 _IMAGE_COUNT, _NEGATIVE_COUNT = 2000, 128
 _SHORTLIST_IMAGE_COUNT, _SHORTLIST_WORD_COUNT = 400, 3

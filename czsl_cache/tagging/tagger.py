@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..artifacts.records import Calibration
 from ..artifacts.run import Run
+from ..evaluation.scoring import create_scorer
 from ..heads import Features, Head
+from .model import TagModel
 from .novelty import create_novelty_scorer, pool_features
-from .scoring import create_scorer
-from .tag_model import TagModel
 
 MIN_LOG_MARGINAL = -50.0
 

@@ -9,16 +9,16 @@ from torch import Tensor
 from ..artifacts.records import Calibration
 from ..data.dataset import VAL, Dataset
 from ..data.schema import UNKNOWN
+from ..evaluation.scoring import FeatureLoader, PairScorer, get_block_size, precompute_outputs, sample_rows, split_rows
 from ..heads import Head
 from ..heads.best import compute_column_loss
-from ..metrics.precision import UNREACHABLE, SamplingUnits, compute_precision_bounds
-from ..metrics.tags import compute_mean_score, encode_multi_hot
 from .calibration import calibrate_scores
-from .scoring import FeatureLoader, PairScorer, get_block_size, precompute_outputs, sample_rows, split_rows
-from .tag_assessment import assess_tags, compare_pairs, select_candidates
-from .tag_model import NoveltyModel, TagModel
-from .tag_selection import TagSelector
-from .tagging import MIN_LOG_MARGINAL, TagScorer
+from .measurement import assess_tags, compare_pairs, select_candidates
+from .metrics import compute_mean_score, encode_multi_hot
+from .model import NoveltyModel, TagModel
+from .precision import UNREACHABLE, SamplingUnits, compute_precision_bounds
+from .selection import TagSelector
+from .tagger import MIN_LOG_MARGINAL, TagScorer
 
 _MAX_IMAGE_COUNT, _MAX_VALUE_SCORES = 10_000, 1 << 23
 _THRESHOLD_GRID = np.arange(0.2, 0.71, 0.05)
@@ -30,9 +30,13 @@ def _sample_val(dataset: Dataset) -> np.ndarray:
 
 
 def fit_tag_model(
-    head: Head, dataset: Dataset, load_features: FeatureLoader, mask: np.ndarray | None, calibration: Calibration,
+    head: Head,
+    dataset: Dataset,
+    load_features: FeatureLoader,
+    mask: np.ndarray | None,
+    calibration: Calibration,
     novelty: NoveltyModel | None = None,
-) -> TagModel:  # fmt: skip
+) -> TagModel:
     """Fit on a sample of val in the open world. `calibration` is the run's, and `novelty` is passed through."""
     rows = _sample_val(dataset)
     if head.trains_all_columns:

@@ -23,11 +23,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import UserError
-from ..storage.atomic import write_file
-from .base import Head
-from .plugin_imports import find_imported_files
-from .plugins import MODULE_PREFIX, compute_code_digest, get_state_directory, load_plugin_head, write_imported_files
+from ...errors import UserError
+from ...storage.atomic import write_file
+from ..base import Head
+from .imports import find_imported_files
+from .loading import MODULE_PREFIX, compute_code_digest, get_state_directory, load_plugin_head, write_imported_files
 
 _Definition = ast.FunctionDef | ast.ClassDef
 _Scopes = tuple[_Definition, ...]

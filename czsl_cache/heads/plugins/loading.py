@@ -5,11 +5,11 @@ import json
 import os
 from pathlib import Path
 
-from ..errors import UserError, format_items, format_parameter
-from ..storage.atomic import copy_file, write_file
-from ..storage.documents import compute_short_digest
-from .base import Head
-from .plugin_imports import SourceFile, execute_module, find_imported_files
+from ...errors import UserError, format_items, format_parameter
+from ...storage.atomic import copy_file, write_file
+from ...storage.documents import compute_short_digest
+from ..base import Head
+from .imports import SourceFile, execute_module, find_imported_files
 
 MODULE_PREFIX = "czsl_head_"
 
@@ -76,14 +76,14 @@ def load_plugin_head(path: Path, class_name: str, trusted: bool) -> type[Head]:
         raise UserError(f"There is no file {path} for the head '{class_name}'.")
     source, imports = _read_head_files(path)
     digest = compute_code_digest(source, imports)
-    if not (trust_mark := get_state_directory() / "trusted" / digest).exists():
+    if not (marker_path := get_state_directory() / "trusted" / digest).exists():
         if not trusted:
             paths = [str(path), *(str(file.path) for file in imports.values())]
             raise UserError(
                 f"Loading this run executes untrusted code. Read these files, then pass "
                 f"{format_parameter('trust_code', True)}:{format_items(paths, limit=None)}"
             )
-        write_file(trust_mark, "")
+        write_file(marker_path, "")
     head = getattr(execute_module(MODULE_PREFIX + digest, SourceFile(path, source), imports), class_name, None)
     if not (isinstance(head, type) and issubclass(head, Head)):
         raise UserError(f"{path} has no class '{class_name}' that derives from czsl_cache.heads.Head.")

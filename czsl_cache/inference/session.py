@@ -15,13 +15,13 @@ from ..backbones.base import Backbone
 from ..cache.cached_dataset import CachedDataset
 from ..cache.store import find_store
 from ..data.schema import OPEN_WORLD_LIMIT
-from ..data.views import get_patch_grids, unpack_images
 from ..errors import UserError
-from ..evaluation.tag_model import TagModel
-from ..evaluation.tagging import TagScorer
 from ..extraction.encoder import PixelEncoder
 from ..extraction.reproduction import is_import_reproducible
 from ..heads import Features, Input
+from ..images.views import get_patch_grids, unpack_images
+from ..tagging.model import TagModel
+from ..tagging.tagger import TagScorer
 from .candidates import Candidates
 from .inputs import Views
 from .new_words import NewWordScorer
@@ -31,13 +31,17 @@ _MAX_CPU_BATCH_SIZE = 16
 """Larger batches raise the peak memory, and the matrix products are already efficient."""
 
 
-class Engine:
+class InferenceSession:
     """The state of a `Predictor`. Hold `lock` while calling a scorer: a head need not be thread-safe."""
 
     def __init__(
-        self, run: Run, device: torch.device, cache_directory: Path, trust_code: bool = False,
+        self,
+        run: Run,
+        device: torch.device,
+        cache_directory: Path,
+        trust_code: bool = False,
         precision: str | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.run, self.device, self._cache_directory, self._precision = run, device, cache_directory, precision
         self.model, self.tag_model = load_final_model(run, device, trust_code, precision), TagModel.read(run)
         self.head, self.lock = self.model.head, threading.RLock()

@@ -5,13 +5,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from .schema import normalize_label
-
-_WINDOWS_RESERVED = '<>:"|?*' + "".join(map(chr, range(1, 32)))
-_TO_UNDERSCORE = dict.fromkeys(
-    (ord(" "), *(offset + ord(character) for character in _WINDOWS_RESERVED for offset in (0, 0xF000))), "_"
-)
-"""Archive tools on Windows write `_` for a reserved character; WSL and Cygwin add U+F000 to it."""
+from .names import normalize_filename
 
 
 class _DirectoryListing:
@@ -69,8 +63,3 @@ class Locator:
             child = os.path.join(path, part or "/")
             path = entry.path if not os.path.isdir(child) and (entry := self._list(path).match_name(part)) else child
         return self._list(os.path.join(path, ""))
-
-
-def normalize_filename(name: str) -> str:
-    """Return the key that all spellings of a path component share. Windows also drops trailing dots."""
-    return normalize_label(name).translate(_TO_UNDERSCORE).rstrip("._")

@@ -9,7 +9,7 @@ from PIL import Image, ImageFile
 
 from ..errors import UserError
 from .bit_depth import has_inferred_white_level, reduce_bit_depth
-from .images import FORMATS, MAX_PIXELS, ImageReadError, apply_metadata, read_image_bytes
+from .decoding import FORMATS, MAX_PIXELS, ImageReadError, apply_metadata, read_image_bytes
 
 _MAX_FLOAT_ERROR = 0.25
 """Resampling leaves floating-point pixels up to this far outside [0, 1]."""

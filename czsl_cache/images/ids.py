@@ -11,10 +11,9 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from .images import IMAGE_SUFFIXES
-from .locator import normalize_filename
-from .readers.formats import NumberCell
-from .readers.table import normalize_image_name
+from ..text import NumberCell
+from .decoding import IMAGE_SUFFIXES
+from .names import normalize_filename, normalize_image_name
 
 _NUMBER = re.compile(r"\d+(\.\d+)?", re.ASCII)
 _PADDED_NUMBER = re.compile(r"0\d+(\.\d+)?|\d+\.\d*0", re.ASCII)

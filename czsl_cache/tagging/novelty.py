@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.dataset import TRAIN, VAL, Dataset
+from ..evaluation.scoring import FeatureLoader, sample_rows, split_rows
 from ..heads import Features, Head
-from .scoring import FeatureLoader, sample_rows, split_rows
-from .tag_model import NoveltyModel
+from .model import NoveltyModel
 
 FALSE_ALARM_RATE = 0.005
 _IMAGE_COUNT, _COMPONENT_COUNT = 4096, 64

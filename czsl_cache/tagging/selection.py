@@ -8,8 +8,8 @@ import numpy as np
 from ..artifacts.run import Run
 from ..data.schema import ColumnSchema
 from ..errors import UserError, format_parameter
-from ..metrics.precision import UNREACHABLE, find_threshold
-from .tag_model import TagModel
+from .model import TagModel
+from .precision import UNREACHABLE, find_threshold
 
 
 @dataclass(frozen=True)

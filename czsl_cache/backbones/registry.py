@@ -1,0 +1,67 @@
+"""Loading a backbone by name.
+
+A family of backbones is a module in this package with a `PREFIX`, a dictionary `NAMES` of short names, and
+`load(name, spec) -> Backbone`.
+"""
+
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+from types import ModuleType
+
+from ..errors import create_unknown_name_error
+from ..storage.paths import make_paths_absolute
+from .base import Backbone
+from .timm_models import TUNED_WEIGHTS_FILE, load_tuned_backbone, read_tuned_name
+
+_SIZE_SUFFIX = re.compile(r"(.+)@(\d{1,6})", re.ASCII)
+
+
+def _import_families() -> dict[str, ModuleType]:
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = [importlib.import_module(f".{name}", __package__) for name in names]
+    return {module.PREFIX: module for module in modules if hasattr(module, "PREFIX")}
+
+
+def get_short_names() -> dict[str, str]:
+    """Return the `family:spec` of each short name."""
+    families = _import_families().items()
+    return {name: f"{prefix}:{spec}" for prefix, family in families for name, spec in family.NAMES.items()}
+
+
+def canonicalize_name(name: str) -> str:
+    """Return the name that a backbone's stores record, without loading weights."""
+    if (Path(name) / TUNED_WEIGHTS_FILE).is_file():
+        return read_tuned_name(Path(name) / TUNED_WEIGHTS_FILE)
+    if match := _SIZE_SUFFIX.fullmatch(name):
+        return f"{canonicalize_name(match[1])}@{int(match[2])}"
+    for short_name, full_name in get_short_names().items():
+        if name.lower() == short_name or name.replace("-quickgelu", "") == full_name:
+            return short_name
+    return make_paths_absolute(name)
+
+
+def load_backbone(name: str) -> Backbone:
+    """Return a pretrained backbone by name, or the fine-tuned network of a run directory.
+
+    A name may end in `@SIZE`, the side of the square input in pixels, as in `dinov2-b14@224`.
+
+    Raises:
+        UserError: The name is unknown, the weights cannot be loaded, or the network is not supported.
+    """
+    if (Path(name) / TUNED_WEIGHTS_FILE).is_file():
+        return load_tuned_backbone(Path(name) / TUNED_WEIGHTS_FILE)
+    name, families, names = canonicalize_name(name), _import_families(), get_short_names()
+    if match := _SIZE_SUFFIX.fullmatch(name):
+        resized = load_backbone(match[1])
+        resized.set_input_size(int(match[2]))
+        resized.name = name
+        return resized
+    prefix, _, spec = names.get(name, name).partition(":")
+    if prefix not in families or not spec:
+        raise create_unknown_name_error(
+            "backbone", name, [*names, "open_clip:MODEL/TAG", "timm:NAME", "a fine-tuned run"]
+        )
+    backbone: Backbone = families[prefix].load(name, spec)
+    return backbone

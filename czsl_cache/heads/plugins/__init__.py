@@ -1,0 +1,1 @@
+"""Heads that users define in their own files, scripts and notebooks."""

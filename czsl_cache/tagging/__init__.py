@@ -1,0 +1,1 @@
+"""From a head's scores to tags: calibration, thresholds, novelty and the tags' metrics."""
