@@ -32,7 +32,9 @@ DEFAULT_PARTS = (
 )
 HEADER = ("work", "ours", "baseline", "gain", "precision, peak memory, share of the matmul rate")
 PUBLIC_DATASETS = ("UT-Zappos", "MIT-States", "C-GQA")
-SMALL_IMAGE, MEDIUM_IMAGE, LARGE_IMAGE = (136, 102), (500, 375), (4000, 3000)
+SMALL_IMAGE = (136, 102)
+MEDIUM_IMAGE = (500, 375)
+LARGE_IMAGE = (4000, 3000)
 IMAGE_FLOPS = {"ViT-B-32": 8.8e9, "ViT-L-14": 162e9}
 EXIT_AT_FIRST_STEP = (
     "from czsl_cache import cli; import gc, os; gc.set_threshold(cli.GC_THRESHOLD); "
@@ -97,7 +99,8 @@ class Suite:
 
     def measure_step(self) -> Iterator[Row]:
         timing, notes = self._time_step("UT-Zappos", hints="exact", batch_size=64)
-        work, baseline = "ULAO step, exact hints, UT-Zappos, batch 64", self._estimate_prompt_seconds("UT-Zappos", 64)
+        work = "ULAO step, exact hints, UT-Zappos, batch 64"
+        baseline = self._estimate_prompt_seconds("UT-Zappos", 64)
         yield format_duration_row(work, timing.seconds, baseline, "each prompt alone", notes)
         baseline += 64 * self.baselines.clip
         yield format_duration_row(work, timing.seconds, baseline, "image tower and each prompt alone †", notes)
@@ -106,13 +109,16 @@ class Suite:
         for data in DATASET_SIZES:
             timing, notes = self._time_step(data, tokens="pooled") if data == LARGE_DATASET else self._time_step(data)
             seconds, step_count, batch_size, *_ = timing
-            baseline, name = self._estimate_prompt_seconds(data, batch_size), "each prompt alone †"
+            baseline = self._estimate_prompt_seconds(data, batch_size)
+            name = "each prompt alone †"
             if data.startswith("UT-Zappos"):
-                baseline, name = baseline + batch_size * self.baselines.clip, f"image tower and {name}"
+                baseline = baseline + batch_size * self.baselines.clip
+                name = f"image tower and {name}"
             work = f"ULAO epoch, {data}, batch {batch_size} †"
             yield format_duration_row(work, step_count * seconds, step_count * baseline, name, notes)
         (seconds, step_count, batch_size, *_), notes = self._time_step("UT-Zappos", "scd")
-        work, baseline = f"SCD epoch, UT-Zappos, batch {batch_size} †", seconds + batch_size * self.baselines.resnet
+        work = f"SCD epoch, UT-Zappos, batch {batch_size} †"
+        baseline = seconds + batch_size * self.baselines.resnet
         yield format_duration_row(work, step_count * seconds, step_count * baseline, "ResNet18 at every step †", notes)
         (seconds, step_count, batch_size, *_), notes = self._time_step("C-GQA", "best")
         yield Row(f"`best` epoch, C-GQA, batch {batch_size} †", f"{step_count * seconds:.3g} s", notes=notes)
@@ -120,7 +126,8 @@ class Suite:
     def measure_exact(self) -> Iterator[Row]:
         for data in PUBLIC_DATASETS[1:]:
             timing, notes = self._time_step(data, hints="exact", batch_size=64)
-            work, baseline = f"ULAO step, exact hints, {data}, batch 64", self._estimate_prompt_seconds(data, 64)
+            work = f"ULAO step, exact hints, {data}, batch 64"
+            baseline = self._estimate_prompt_seconds(data, 64)
             yield format_duration_row(work, timing.seconds, baseline, "each prompt alone †", notes)
 
     def measure_runs(self, extrapolate: bool = False) -> Iterator[Row]:
@@ -187,7 +194,8 @@ class Suite:
     def measure_start(self) -> Iterator[Row]:
         for data in ("UT-Zappos", LARGE_DATASET):
             self._prepare_features(data)
-        baseline, cache_option = measure_command("-c", "import torch"), ["--cache-dir", str(self.directory / "cache")]
+        baseline = measure_command("-c", "import torch")
+        cache_option = ["--cache-dir", str(self.directory / "cache")]
         for command, options in (("--help", []), ("runs", cache_option), ("cache list", cache_option)):
             seconds = measure_command("-m", "czsl_cache", *command.split(), *options)
             yield format_duration_row(f"`czsl {command}`", seconds, baseline, "import torch")

@@ -27,11 +27,13 @@ CLEANLAB_METHODS = ("self_confidence", "normalized_margin", "confidence_weighted
 
 def plant_errors(column: Column, share: float, noise: str, rng: np.random.Generator) -> tuple[Column, np.ndarray]:
     """Replace one value by another in `share` of the known cells. Return the column and the changed rows."""
-    counts, targets = column.count_values(), column.targets.copy()
+    counts = column.count_values()
+    targets = column.targets.copy()
     candidates = np.flatnonzero(column.is_known & ((targets != UNKNOWN).sum(1) < np.count_nonzero(counts)))
     rows = rng.choice(candidates, max(1, round(share * column.is_known.sum())), replace=False)
     for row in rows:
-        cell, weights = targets[row][targets[row] != UNKNOWN], (counts > 0 if noise == "uniform" else counts) * 1.0
+        cell = targets[row][targets[row] != UNKNOWN]
+        weights = (counts > 0 if noise == "uniform" else counts) * 1.0
         weights[cell] = 0
         targets[row, rng.integers(len(cell))] = rng.choice(len(weights), p=weights / weights.sum())
     return replace(column, targets=targets), rows
@@ -39,7 +41,8 @@ def plant_errors(column: Column, share: float, noise: str, rng: np.random.Genera
 
 def rank_with_cleanlab(pooled: np.ndarray, column: Column, folds: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the known rows, worst first, by each of cleanlab's scores. Fold 0's log loss selects the penalty."""
-    labels, rows = encode_multi_hot(column.targets, len(column.values)), np.flatnonzero(column.is_known)
+    labels = encode_multi_hot(column.targets, len(column.values))
+    rows = np.flatnonzero(column.is_known)
 
     def compute_log_loss(penalty: float) -> float:
         is_scored = (folds == 0) & column.is_known
@@ -47,7 +50,8 @@ def rank_with_cleanlab(pooled: np.ndarray, column: Column, folds: np.ndarray) ->
         likelihoods = np.where(labels[is_scored], predicted, 1 - predicted if column.is_multi_label else 1)
         return float(-np.log(likelihoods.clip(1e-9)).sum())
 
-    penalty, probabilities = search_penalty(compute_log_loss), np.zeros(labels.shape)
+    penalty = search_penalty(compute_log_loss)
+    probabilities = np.zeros(labels.shape)
     for fold in np.unique(folds):
         probabilities[folds == fold] = predict_logistic(pooled, column, folds != fold, folds == fold, penalty)
     for method in CLEANLAB_METHODS:
@@ -73,21 +77,28 @@ def main(
     data: str, backbone: str | None, names: tuple[str, ...], share: float, noise: str, seed: int, as_json: bool
 ) -> None:
     """Plant errors in all measured columns of the cached DATA at once, and print their share of the top suspects."""
-    folders, rng = Folders(), np.random.default_rng(seed)
+    folders = Folders()
+    rng = np.random.default_rng(seed)
     cached, features = open_audit_features(data, backbone, folders, select_device())
     if unknown_names := set(names) - {column.name for column in cached.dataset.columns}:
         raise click.BadParameter(f"{data} has no column {min(unknown_names)!r}", param_hint="--column")
-    columns, planted = list(cached.dataset.columns), {}
+    columns = list(cached.dataset.columns)
+    planted = {}
     for index, column in enumerate(columns):
         if not names or column.name in names:
             columns[index], planted[column.name] = plant_errors(column, share, noise, rng)
     cached = replace(cached, dataset=replace(cached.dataset, named_columns=tuple(columns)))
-    units, start = find_units(folders.cache, cached.dataset, cached.keys), time.perf_counter()
+    units = find_units(folders.cache, cached.dataset, cached.keys)
+    start = time.perf_counter()
     audits = audit_columns(cached, features, units, names)
-    seconds, start = time.perf_counter() - start, time.perf_counter()
-    pooled, folds, results = load_pooled(cached, features), assign_folds(units, cached.keys), []
+    seconds = time.perf_counter() - start
+    start = time.perf_counter()
+    pooled = load_pooled(cached, features)
+    folds = assign_folds(units, cached.keys)
+    results = []
     for audit in audits:
-        rows, rankings = planted[audit.column.name], [audit.rows, *rank_with_cleanlab(pooled, audit.column, folds)]
+        rows = planted[audit.column.name]
+        rankings = [audit.rows, *rank_with_cleanlab(pooled, audit.column, folds)]
         own, *peers = (round(100 * np.isin(ranking[: len(rows)], rows).sum() / len(rows), 1) for ranking in rankings)
         results.append(
             {"column": audit.column.name, "multi-label": audit.column.is_multi_label, "planted": len(rows)}

@@ -29,11 +29,13 @@ def predict_logistic(
 ) -> np.ndarray:
     """Return the probabilities [scored rows, values]: multinomial, or one-vs-rest for a multi-label column."""
     is_train = is_train & column.is_known
-    train, scored = pooled[is_train], pooled[is_scored]
+    train = pooled[is_train]
+    scored = pooled[is_scored]
     labels = encode_multi_hot(column.targets[is_train], len(column.values))
 
     def predict_classes(targets: np.ndarray, class_count: int) -> np.ndarray:
-        probabilities, classes = np.zeros((len(scored), class_count)), np.unique(targets)
+        probabilities = np.zeros((len(scored), class_count))
+        classes = np.unique(targets)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             model = LogisticRegression(alpha=penalty, max_iter=300)
             probabilities[:, classes] = model.fit(train, targets).predict_proba(scored) if len(classes) > 1 else 1

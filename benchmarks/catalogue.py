@@ -49,7 +49,8 @@ def _evaluate_logistic(pooled: np.ndarray, column: Column, splits: np.ndarray, s
 
     def score_tags(probabilities: np.ndarray, scored_split: int, threshold: float) -> ColumnMetrics:
         tags = (probabilities >= threshold) | (np.arange(len(column.values)) == probabilities.argmax(1)[:, None])
-        counter, mask = ColumnCounter(len(column.values), column.is_multi_label), splits == scored_split
+        counter = ColumnCounter(len(column.values), column.is_multi_label)
+        mask = splits == scored_split
         counter.add(probabilities[mask], column.targets[mask], tags[mask], {})
         return counter.compute_metrics()
 
@@ -69,8 +70,10 @@ def _evaluate_logistic(pooled: np.ndarray, column: Column, splits: np.ndarray, s
 def compare_accuracy(recipe: Recipe, split: int, directory: Path) -> Iterator[Result]:
     """Yield each column's scores. A run needs a pair, so the object's own run is that of the first attribute."""
     cached = open_cached_dataset(recipe, Folders(), select_device())
-    dataset, joint = cached.dataset, _train_columns(recipe, cached, split, directory)
-    alone, obj = dict[str, ColumnMetrics](), dataset.columns[0]
+    dataset = cached.dataset
+    joint = _train_columns(recipe, cached, split, directory)
+    alone: dict[str, ColumnMetrics] = {}
+    obj = dataset.columns[0]
     for column in dataset.columns[1:]:
         reduced = replace(dataset, attrs=column.values, pair=encode_row_pairs(obj, column), named_columns=(obj, column))
         alone = _train_columns(recipe, replace(cached, dataset=reduced), split, directory) | alone
@@ -92,7 +95,8 @@ def measure_times(
     obj_column, *attr_columns = CATALOGUE_COLUMNS
     columns = ["--image-column=Photo", "--group-column=Product", f"--obj-column={obj_column}"]
     columns += [f"--attr-column={name}" for name in attr_columns]
-    data, image = directory / "dataset.toml", directory / "images/0/p0.png"
+    data = directory / "dataset.toml"
+    image = directory / "images/0/p0.png"
     yield (
         "czsl data init",
         time_command(directory, "data", "init", "catalogue.csv", "--images=images", *columns, "--out", data),

@@ -41,7 +41,8 @@ class ExtractionRates(NamedTuple):
 
 class _PeerDataset(torch.utils.data.Dataset[Tensor]):
     def __init__(self, paths: list[Path]) -> None:
-        self.paths, self.transform = paths, open_clip.image_transform(224, is_train=False)
+        self.paths = paths
+        self.transform = open_clip.image_transform(224, is_train=False)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -52,7 +53,8 @@ class _PeerDataset(torch.utils.data.Dataset[Tensor]):
 
 def create_peer_loader(dataset: Dataset, pin_memory: bool = False) -> torch.utils.data.DataLoader[Tensor]:
     """A worker loads complete batches, so their size is reduced until each worker has at least two."""
-    files, worker_count = _PeerDataset([dataset.roots[0] / name for name in dataset.images]), get_core_count()
+    files = _PeerDataset([dataset.roots[0] / name for name in dataset.images])
+    worker_count = get_core_count()
     batch_size = max(1, min(256 if pin_memory else 64, len(files) // (2 * worker_count)))
     return torch.utils.data.DataLoader(
         files, batch_size, num_workers=worker_count, pin_memory=pin_memory, multiprocessing_context="fork"
@@ -70,9 +72,12 @@ def measure_extraction(
     directory: Path, model: str, size: tuple[int, int], count: int, kinds: Collection[str]
 ) -> ExtractionRates:
     """Measure our extraction of `kinds`, our encoder alone, and the peer, which keeps pooled vectors in memory."""
-    device, clip = select_device(), create_random_clip(model)
+    device = select_device()
+    clip = create_random_clip(model)
     retain_freed_memory()
-    encoder, batch_times, submit_batch = PixelEncoder(clip, device), [], PixelEncoder.submit_batch
+    encoder = PixelEncoder(clip, device)
+    batch_times = []
+    submit_batch = PixelEncoder.submit_batch
     pixels = torch.randint(256, (encoder.batch_size, *clip.preprocess.shape, 3), dtype=torch.uint8, device=device)
     encoder_rate = len(pixels) / measure_seconds(partial(encoder.submit_batch, pixels, kinds), 1)
     dtype = encoder.dtype
@@ -87,9 +92,11 @@ def measure_extraction(
         requests = [(clip, [Feature("crop", kind) for kind in kinds])]
         with patch.object(PixelEncoder, "submit_batch", record_batch_time):
             seconds = pipeline.extract_features(dataset, requests, cache_directory, device, record=False)[0]["seconds"]
-        rates, peak_bytes = (count / seconds, count / (time.perf_counter() - batch_times[0])), get_peak_bytes()
+        rates = (count / seconds, count / (time.perf_counter() - batch_times[0]))
+        peak_bytes = get_peak_bytes()
 
-        loader, network = create_peer_loader(dataset, is_discrete_gpu(device)), clip.network.to(device, dtype)
+        loader = create_peer_loader(dataset, is_discrete_gpu(device))
+        network = clip.network.to(device, dtype)
 
         def encode_with_peer(batch: Tensor) -> Tensor:
             return network.encode_image(batch.to(device, non_blocking=True).to(dtype)).cpu()  # type: ignore[operator]

@@ -25,14 +25,16 @@ def time_command(directory: Path, *arguments: object, thread_count: int | None =
     """Return the seconds of `czsl` in a new process, with `directory` as its working directory."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CZSL_")}
     environment |= {"OMP_NUM_THREADS": str(thread_count)} if thread_count else {}
-    command, start = [sys.executable, "-m", "czsl_cache", *map(str, arguments)], time.perf_counter()
+    command = [sys.executable, "-m", "czsl_cache", *map(str, arguments)]
+    start = time.perf_counter()
     subprocess.run(command, cwd=directory, env=environment, check=True, capture_output=True)
     return time.perf_counter() - start
 
 
 def _write_labels(path: Path, attr_count: int, obj_count: int) -> Path:
     """Label the 300 images with pairs that cover every word, and put every fifth one in val or test."""
-    schema, rows = create_schema(attr_count, obj_count), [("image", "attr", "obj", "set")]
+    schema = create_schema(attr_count, obj_count)
+    rows = [("image", "attr", "obj", "set")]
     for index in range(300):
         split = {0: "val", 5: "test"}.get(index % 10, "train")
         offset = index % 20 < 10 and split != "train"
@@ -47,13 +49,15 @@ def _write_labels(path: Path, attr_count: int, obj_count: int) -> Path:
 
 def _prepare_small_dataset(directory: Path) -> Path:
     """Draw 300 images and extract them with a random ViT-B/32. Return the labels, which have 16 × 12 words."""
-    clip, rng = create_random_clip("ViT-B-32"), np.random.default_rng(0)
+    clip = create_random_clip("ViT-B-32")
+    rng = np.random.default_rng(0)
     (directory / "model").mkdir(parents=True)
     save_file(clip.network.state_dict(), directory / "model/open_clip_model.safetensors")
     (directory / "model/open_clip_config.json").write_text(json.dumps({"model_cfg": clip.config}))
     for index in range(300):
         draw_image("striped", "star", rng).save(directory / f"{index}.jpg")
-    labels, backbone = _write_labels(directory / "small.csv", 16, 12), f"open_clip:local-dir:{directory}/model"
+    labels = _write_labels(directory / "small.csv", 16, 12)
+    backbone = f"open_clip:local-dir:{directory}/model"
     time_command(directory, "extract", "--data", labels, "--backbone", backbone, "--for", "best")
     return labels
 

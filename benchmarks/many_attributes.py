@@ -20,7 +20,8 @@ IMAGES_PER_PAIR = 7
 def main(output_directory: Path) -> None:
     """Write the images and their labels.csv into OUTPUT_DIRECTORY, which must not exist."""
     output_directory.mkdir(parents=True)
-    rng, rows = np.random.default_rng(0), [("image", "attr", "obj")]
+    rng = np.random.default_rng(0)
+    rows = [("image", "attr", "obj")]
     for size, brightness, texture, hue, obj, _ in product(
         MARGINS, BRIGHTNESS_FACTORS, ["plain", *TEXTURES], HUES, OUTLINES, range(IMAGES_PER_PAIR)
     ):

@@ -97,7 +97,8 @@ def measure_matmul_rate() -> MatmulRate:
 
 
 def _create_model(directory: Path, data: str, name: str, settings: SettingValues) -> tuple[Model, Dataset]:
-    recipe, head_class = Recipe(head=name, data=str(directory / data), settings=settings), find_head(name)
+    recipe = Recipe(head=name, data=str(directory / data), settings=settings)
+    head_class = find_head(name)
     cached = open_cached_dataset(recipe, Folders(cache=directory / "cache"), select_device())
     resolved = resolve_cached_settings(cached, head_class, settings)
     return create_model(head_class, resolved, cached, cached.dataset, 0), cached.dataset
@@ -108,14 +109,17 @@ def _create_step(
 ) -> tuple[Head, BatchSampler, Callable[[], None]]:
     """Return the head, the sampler and a function that runs one step: batch, loss, gradients and optimizer."""
     model, dataset = _create_model(directory, data, name, settings)
-    sampler, train_step = BatchSampler(model, dataset), TrainStep(model, capture)
+    sampler = BatchSampler(model, dataset)
+    train_step = TrainStep(model, capture)
     batches = (batch for seed in range(10**6) for batch in sampler.iterate_epoch(np.random.default_rng(seed)))
     return model.head.train(), sampler, lambda: train_step(next(batches))
 
 
 def _count_tower_flops(head: Ulao, batch_size: int) -> int:
     """Count the operations of the forward and input-gradient products, excluding padding and recomputation."""
-    attrs, objs, seen = len(head.attr_words), len(head.obj_words), len(head.vocabulary.seen)
+    attrs = len(head.attr_words)
+    objs = len(head.obj_words)
+    seen = len(head.vocabulary.seen)
     hinted = {"exact": attrs * batch_size, "objects": attrs * objs, "shortlist": attrs + head.shortlist * batch_size}[
         head.hints
     ]
@@ -181,15 +185,18 @@ def measure_open_world(directory: Path) -> tuple[int, int]:
     """
     model, dataset = _create_model(directory, "C-GQA", "ulao", {})
     del model.head.tower._blocks[:-1]
-    model_bytes, candidates = get_peak_bytes(), dataset.get_candidates(TEST, "open")
+    model_bytes = get_peak_bytes()
+    candidates = dataset.get_candidates(TEST, "open")
     PairScorer.create(model.head, dataset, model.source.load_features, candidates).compute_outcomes(TEST)
     return model_bytes, get_peak_bytes()
 
 
 def measure_metrics() -> tuple[float, dict[str, float]]:
     """Return the seconds for all metrics of a score matrix, and for one row-wise maximum in each library."""
-    rng, column_count = np.random.default_rng(0), 1962
-    scores, targets = rng.standard_normal((12_995, column_count), np.float32), rng.integers(column_count, size=12_995)
+    rng = np.random.default_rng(0)
+    column_count = 1962
+    scores = rng.standard_normal((12_995, column_count), np.float32)
+    targets = rng.integers(column_count, size=12_995)
     scores[np.arange(len(targets)), targets] += 3
     pairs = np.stack(create_schema(115, 245).encoding.decode(np.arange(column_count)), axis=1)
     order = rng.permutation(column_count)

@@ -47,9 +47,11 @@ def train_on_rows(recipe: Recipe, cached: CachedDataset, rows: np.ndarray, run_d
 
 def predict_pairs(run: Run, cached: CachedDataset) -> Iterator[tuple[str, np.ndarray]]:
     """Yield each method's name and its (attr, obj) for every val image, among val's closed-world pairs."""
-    dataset, head = cached.dataset, restore_run(run, cached.cache_directory, cached.device)[1]
+    dataset = cached.dataset
+    head = restore_run(run, cached.cache_directory, cached.device)[1]
     candidates = read_candidates(map(dataset.names, dataset.get_candidates(VAL, "closed")), head.vocabulary, True)
-    names, tower = np.array(list(map(candidates.names, candidates.pairs))), head.context.text_encoder
+    names = np.array(list(map(candidates.names, candidates.pairs)))
+    tower = head.context.text_encoder
     blocks = list(map(create_feature_loader(cached, head), split_rows(dataset.get_rows(VAL), 512)))
     blocks = [features | {POOLED_KEY: pool_features(head, features)} for features in blocks]
     assert tower is not None
@@ -76,9 +78,11 @@ def main(
     logger.setLevel(logging.ERROR)
     recipe = Recipe(head="best", data=data, backbone=backbone, settings=settings)
     cached = open_cached_dataset(recipe, Folders(), select_device())
-    dataset, val_rows = cached.dataset, cached.dataset.get_rows(VAL)
+    dataset = cached.dataset
+    val_rows = cached.dataset.get_rows(VAL)
     train_rows = np.random.default_rng(0).permutation(dataset.get_rows(TRAIN))[:train_row_count]
-    rows, accuracies = np.concatenate([train_rows, val_rows]), defaultdict[tuple[str, str], list[list[float]]](list)
+    rows = np.concatenate([train_rows, val_rows])
+    accuracies = defaultdict[tuple[str, str], list[list[float]]](list)
     expected = np.array(list(map(dataset.names, dataset.pair[val_rows])))
     for axis, (column, words) in enumerate(zip(("attr", "obj"), dataset.encoding.decode(dataset.pair), strict=True)):
         for word in np.argsort(-np.bincount(words[val_rows]), kind="stable")[:word_count]:

@@ -21,15 +21,14 @@ from czsl_cache.display.rendering import Table
 def main(run_directory: Path, top: int, as_json: bool) -> None:
     """Query each "attribute object" pair of val, and print the mean share of the top val images that have it."""
     dataset = load_finished_runs(run_directory)[0].labels[0]
-    rows, columns = dataset.get_rows(VAL), dataset.columns[:2]
+    rows = dataset.get_rows(VAL)
+    columns = dataset.columns[:2]
     val_pairs = dict(zip(dataset.images[rows].tolist(), dataset.pair[rows].tolist(), strict=True))
     pairs, counts = np.unique(dataset.pair[rows], return_counts=True)
     if not len(pairs := pairs[counts >= top]):
         raise click.BadParameter(f"no pair has {top} val images", param_hint="--top")
-    search, is_seen = (
-        czsl_cache.load_search(run_directory, dataset.source, preload=False),
-        np.isin(pairs, dataset.vocabulary.seen),
-    )
+    search = czsl_cache.load_search(run_directory, dataset.source, preload=False)
+    is_seen = np.isin(pairs, dataset.vocabulary.seen)
     parsers = {
         "head": search.parser,
         "head for the object, text tower for the rest": QueryParser(columns, [range(len(dataset.objs)), []]),

@@ -36,7 +36,8 @@ def measure_runtime(runtime: str, directory: Path, paths: list[str]) -> tuple[di
             return model.predict(path, tag_novel=True)
 
     predict_image(paths[0])
-    measurements, durations = {"start_seconds": time.perf_counter() - start}, []
+    measurements = {"start_seconds": time.perf_counter() - start}
+    durations = []
     for path in paths[:LATENCY_IMAGE_COUNT]:
         start = time.perf_counter()
         predict_image(path)
@@ -67,7 +68,8 @@ def list_image_paths(run_directory: Path, split: str, max_count: int | None) -> 
     from czsl_cache.images.reader import Locator
 
     dataset = load_finished_runs(run_directory)[0].labels[0]
-    names, locator = dataset.images[dataset.get_all_rows(SPLITS.index(split))], Locator(dataset.roots)
+    names = dataset.images[dataset.get_all_rows(SPLITS.index(split))]
+    locator = Locator(dataset.roots)
     step = max(1, len(names) // (max_count or len(names) or 1))
     return [path for name in names[::step][:max_count] if (path := locator.find(name))]
 

@@ -77,8 +77,10 @@ def create_schema(attr_count: int, obj_count: int) -> LabelSchema:
 
 def _write_dataset(directory: Path, name: str, keys: np.ndarray) -> None:
     """Write a data set's labels, and a manifest with `keys`."""
-    size, rng = DATASET_SIZES[name], np.random.default_rng(0)
-    schema, indices = create_schema(size.attr_count, size.obj_count), np.arange(max(size.attr_count, size.obj_count))
+    size = DATASET_SIZES[name]
+    rng = np.random.default_rng(0)
+    schema = create_schema(size.attr_count, size.obj_count)
+    indices = np.arange(max(size.attr_count, size.obj_count))
     covering_pairs = schema.encoding.encode(indices % size.attr_count, indices % size.obj_count)
     other_pairs = rng.permutation(np.setdiff1d(np.arange(size.attr_count * size.obj_count), covering_pairs))
     pairs = np.concatenate([covering_pairs, other_pairs])[: size.seen_count + size.unseen_count]
@@ -121,7 +123,8 @@ def prepare_features(directory: Path, dataset_name: str, head: str) -> None:
 
 def write_catalogue(directory: Path, row_count: int) -> None:
     """Write catalogue.csv with random labels and three photos for each product, and distinct 8 × 8 images."""
-    rng, rows = np.random.default_rng(0), [["Photo", "Product", *CATALOGUE_COLUMNS]]
+    rng = np.random.default_rng(0)
+    rows = [["Photo", "Product", *CATALOGUE_COLUMNS]]
     for index in range(row_count):
         if index % 3 == 0:
             obj, material, height, closure = (rng.permutation(values).tolist() for values in CATALOGUE_COLUMNS.values())
@@ -134,7 +137,8 @@ def write_catalogue(directory: Path, row_count: int) -> None:
 
 def cache_random_features(description: Path, backbone_name: str, folders: Folders) -> None:
     """Store random features of `best` for a data set, as if the pretrained backbone had extracted them."""
-    (dataset, image_index), backbone = load_indexed_dataset(description, folders), load_backbone(backbone_name)
+    dataset, image_index = load_indexed_dataset(description, folders)
+    backbone = load_backbone(backbone_name)
     update_manifest(folders.cache, dataset, image_index)
     store = Store.create_for_backbone(folders.cache, backbone)
     for feature in get_required_features([backbone], ["best"])[0]:
@@ -146,7 +150,8 @@ def cache_random_features(description: Path, backbone_name: str, folders: Folder
 
 def create_jpeg_dataset(directory: Path, size: tuple[int, int], count: int) -> Dataset:
     """Write `count` JPEG files of `size` (width, height). Noise gives them about the bit rate of photographs."""
-    rng, contents = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    contents = []
     for _ in range(4):
         pixels = np.asarray(draw_image("striped", "star", rng).resize(size))
         pixels = (pixels + rng.integers(-10, 11, (*size[::-1], 1), np.int16)).clip(0, 255).astype(np.uint8)

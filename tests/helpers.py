@@ -24,7 +24,8 @@ from czsl_cache.training.trainer import create_model
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
-ATTRS, OBJS = ["red", "Navy Blue", "green", "striped"], ["circle", "star", "square"]
+ATTRS = ["red", "Navy Blue", "green", "striped"]
+OBJS = ["circle", "star", "square"]
 TINY_CONFIG = {
     "embed_dim": 32,
     "quick_gelu": True,
@@ -62,7 +63,8 @@ def create_dataset_files(directory):
     """96 images: 4 attributes × 3 objects, with two unseen pairs in val and two in test."""
     (directory / "images").mkdir(parents=True)
     held_out = {(0, 0): "val", (1, 1): "val", (2, 2): "test", (3, 0): "test"}
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     for a, attr in enumerate(ATTRS):
         for o, obj in enumerate(OBJS):
             for index, name in enumerate(
@@ -165,7 +167,8 @@ def wait_until(condition):
 def create_test_model(name, data, backbone, folders, device="cpu", **settings):
     """Return an untrained model of a head, and its data set."""
     recipe = Recipe(head=name, data=str(data), backbone=backbone, settings=FAST_SETTINGS[name] | settings)
-    cached, head_class = open_cached_dataset(recipe, folders, select_device(device)), find_head(name)
+    cached = open_cached_dataset(recipe, folders, select_device(device))
+    head_class = find_head(name)
     settings = resolve_cached_settings(cached, head_class, recipe.settings)
     return create_model(head_class, settings, cached, cached.dataset, 0), cached.dataset
 

@@ -47,7 +47,8 @@ def test_eval_passes_settings_to_rescoring(cached_cli, get_trained_run):
 
 
 def test_sweep_takes_a_head_class_and_the_command_resumes_it(cached_cli, dataset_directory, tiny_backbone):
-    settings, space = FAST_SETTINGS["csp"], {"lr": [0.01, 0.1]}
+    settings = FAST_SETTINGS["csp"]
+    space = {"lr": [0.01, 0.1]}
     result = czsl_cache.sweep(
         find_head("csp"), dataset_directory, tiny_backbone, settings=settings, space=space, out="sweep", test=False
     )
@@ -69,7 +70,8 @@ def test_train_takes_a_head_class(cached_cli, get_trained_run, dataset_directory
 
 
 def test_compare_returns_the_document_of_the_command(cli, get_trained_run):
-    first, second = get_trained_run("zeroshot")["run"], get_trained_run("csp")["run"]
+    first = get_trained_run("zeroshot")["run"]
+    second = get_trained_run("csp")["run"]
     result = czsl_cache.compare(first, Path(second), split="test", over="pairs", samples=100)
     assert result == cli.run_json("compare", first, second, "--split", "test", "--over", "pairs", "--samples", 100)
     assert [row[0] for row in parse_html_rows(result)] == ["test, closed world", first, second, "second − first"]

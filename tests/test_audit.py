@@ -15,14 +15,18 @@ from czsl_cache.data.columns import Column
 from czsl_cache.data.schema import UNKNOWN
 
 ROW_COUNT = 600
-SWAPPED_TYPES, SWAPPED_DETAILS, OMITTED_DETAILS = range(0, 600, 50), range(7, 600, 100), range(13, 600, 100)
+SWAPPED_TYPES = range(0, 600, 50)
+SWAPPED_DETAILS = range(7, 600, 100)
+OMITTED_DETAILS = range(13, 600, 100)
 
 
 @pytest.fixture
 def catalogue(cli):
     """The true rows of a table with planted errors, whose imported embeddings encode its true labels."""
     rng = np.random.default_rng(0)
-    types, colours, details = rng.integers(4, size=ROW_COUNT), rng.integers(3, size=ROW_COUNT), np.zeros((ROW_COUNT, 5))
+    types = rng.integers(4, size=ROW_COUNT)
+    colours = rng.integers(3, size=ROW_COUNT)
+    details = np.zeros((ROW_COUNT, 5))
     for mask in details:
         mask[rng.choice(5, 2, replace=False)] = 1
     codes = np.hstack([np.eye(4)[types], np.eye(3)[colours], details])
@@ -58,7 +62,8 @@ def catalogue(cli):
 def edited_labels(dataset_copy):
     """The drawn set's labels, without splits, and with markup and a formula as the labels of two images."""
     rows = [{name: row[name] for name in ("image", "attr", "obj")} for row in read_rows(dataset_copy / "labels.csv")]
-    rows[0]["attr"], rows[50]["attr"] = "<script>", "=1+1"
+    rows[0]["attr"] = "<script>"
+    rows[50]["attr"] = "=1+1"
     return write_rows(dataset_copy / "labels.csv", rows)
 
 
@@ -117,7 +122,8 @@ def test_a_bad_audit_is_refused(cached_cli, dataset_directory, options, message)
 
 
 def test_folds_keep_units_together_and_ignore_the_row_order():
-    keys, units = np.char.mod("%032x", np.arange(100)).astype("S32"), np.arange(100) // 4
+    keys = np.char.mod("%032x", np.arange(100)).astype("S32")
+    units = np.arange(100) // 4
     folds = assign_folds(units, keys)
     assert (folds.reshape(-1, 4) == folds[::4, None]).all() and np.bincount(folds).tolist() == [20] * 5
     assert assign_folds(units, keys[::-1]).tolist() == folds[::-1].tolist()
@@ -144,12 +150,14 @@ def test_a_group_cannot_confirm_its_own_wrong_label(cli, catalogue):
 @pytest.mark.parametrize("value_count, blank_share", [(4, 0.2), (4, 0.7), (MAX_RANK + 20, 0.0)])
 def test_probe_scores_come_from_the_known_cells_of_other_folds(value_count, blank_share, monkeypatch):
     monkeypatch.setattr("czsl_cache.analysis.probes.PENALTIES", (1.0,))
-    rng, folds = np.random.default_rng(0), np.arange(400) % 5
+    rng = np.random.default_rng(0)
+    folds = np.arange(400) % 5
     features = rng.normal(size=(400, 16)).astype(np.float32)
     targets = np.where(rng.random(400) < blank_share, UNKNOWN, rng.integers(value_count, size=400)).astype(np.int32)
     column = Column("attr", list(map(str, range(value_count))), False, targets[:, None])
     ((scores, basis),) = compute_probe_scores(torch.from_numpy(features), [column], folds)
-    indicators, is_train = np.eye(value_count)[targets], (folds != 2) & column.is_known
+    indicators = np.eye(value_count)[targets]
+    is_train = (folds != 2) & column.is_known
     mean = features[is_train].mean(0)
     train = features[is_train] - mean
     weights = np.linalg.solve(

@@ -70,12 +70,15 @@ def test_pretrained_features_match_the_library_in_float32_and_bfloat16(pretraine
 
 
 def test_middle_layers_and_the_grid_match_open_clip(tiny_clip):
-    pixels, visual = create_pixels(tiny_clip), tiny_clip.network.visual
-    actual, outputs = PixelEncoder(tiny_clip, CPU, "float32")(pixels, tiny_clip.shapes), []
+    pixels = create_pixels(tiny_clip)
+    visual = tiny_clip.network.visual
+    actual = PixelEncoder(tiny_clip, CPU, "float32")(pixels, tiny_clip.shapes)
+    outputs = []
     hook = visual.transformer.resblocks[1].register_forward_hook(lambda *call: outputs.append(call[2]))
     tiny_clip.reference(normalize_pixels(pixels, tiny_clip.preprocess))
     hook.remove()
-    last, tokens = outputs[0], visual.ln_post(outputs[0])
+    last = outputs[0]
+    tokens = visual.ln_post(outputs[0])
     layers = torch.stack([last[:, 0], last[:, 1:].mean(1)], dim=1)[:, None]
     expected = {
         "layers": layers,
@@ -94,10 +97,13 @@ def test_any_tree_of_prompts_equals_encode_text(tiny_clip, prompts):
 
 
 def test_recomputed_branches_have_the_same_gradients(tiny_clip, monkeypatch):
-    rng, tower = np.random.default_rng(0), tiny_clip.text_tower(CPU, torch.float32)
+    rng = np.random.default_rng(0)
+    tower = tiny_clip.text_tower(CPU, torch.float32)
     tree = PromptTree(pad_prompts(rng.integers(0, 9, (1500, 6)).tolist()), CPU)
     assert len(tree.branches) > 2
-    table, weights, gradients = torch.randn(9, tower.width, requires_grad=True), torch.randn(1500, tower.dim), []
+    table = torch.randn(9, tower.width, requires_grad=True)
+    weights = torch.randn(1500, tower.dim)
+    gradients = []
     for memory_limit in (1e12, 0):
         monkeypatch.setattr(tower_module, "ACTIVATION_BYTES", memory_limit)
         gradients += torch.autograd.grad((tower.encode(table, tree) * weights).sum(), table)
@@ -148,7 +154,8 @@ def test_names_are_canonicalized_and_unknown_names_are_refused():
 
 def test_automatic_precision_falls_back_to_float32(tiny_clip, monkeypatch):
     monkeypatch.setattr("czsl_cache.extraction.encoder.select_dtype", lambda *_: torch.bfloat16)
-    pixels, reference = create_pixels(tiny_clip), tiny_clip.reference
+    pixels = create_pixels(tiny_clip)
+    reference = tiny_clip.reference
     for kind, offset, expected in (("pooled", 0, "bfloat16"), ("tokens", 0, "float32"), ("pooled", 0.2, "float32")):
         monkeypatch.setattr(tiny_clip, "reference", lambda images, offset=offset: reference(images) + offset)
         encoder = PixelEncoder(tiny_clip, CPU)
@@ -183,10 +190,13 @@ def test_packed_linear_maps_equal_f_linear_when_operators_work_fail_or_are_missi
         monkeypatch.setattr(torch.ops, "mkldnn", object())
     elif failure:
         monkeypatch.setattr(torch.ops.mkldnn, failure, raise_error, raising=False)
-    weight, bias, x = torch.randn(5, 8), torch.randn(5), torch.randn(2, 3, 8, requires_grad=True)
+    weight = torch.randn(5, 8)
+    bias = torch.randn(5)
+    x = torch.randn(2, 3, 8, requires_grad=True)
     linear = PackedLinear(weight, bias)
     initially_used_onednn = linear.uses_onednn
-    actual, expected = linear(x, activation).add_(1), ACTIVATIONS[activation](F.linear(x, weight, bias)) + 1
+    actual = linear(x, activation).add_(1)
+    expected = ACTIVATIONS[activation](F.linear(x, weight, bias)) + 1
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(y.square().sum(), x) for y in (actual, expected)), rtol=1e-4, atol=1e-4
@@ -197,7 +207,8 @@ def test_packed_linear_maps_equal_f_linear_when_operators_work_fail_or_are_missi
 
 def test_the_first_convolution_of_a_timm_network_runs_in_float32(monkeypatch):
     backbone = Timm("test", "test_resnet", timm.create_model("test_resnet", num_classes=0))
-    dtypes, convolve = [], F.conv2d
+    dtypes = []
+    convolve = F.conv2d
 
     def record_dtype(*arguments):
         dtypes.append((output := convolve(*arguments)).dtype)

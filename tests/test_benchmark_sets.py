@@ -132,7 +132,8 @@ def test_an_archive_that_escapes_is_refused(cli, archive_directory, tmp_path, su
 def test_links_and_labels_that_escape_are_refused(cli, archive_directory, tmp_path):
     with tarfile.open(tmp_path / "link.tar", "w") as archive:
         member = tarfile.TarInfo("images")
-        member.type, member.linkname = tarfile.SYMTYPE, str(tmp_path)
+        member.type = tarfile.SYMTYPE
+        member.linkname = str(tmp_path)
         archive.addfile(member)
     assert "refused" in cli.get_refusal("data", "get", "cgqa", "--archive", "link.tar")
     records = [RECORDS[0] | {"image": "../../../../1.jpg"}, *RECORDS[1:]]

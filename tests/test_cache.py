@@ -81,7 +81,8 @@ def test_mapped_rows_equal_resident_rows_and_no_hdf5_handle_stays_open(
 ):
     cli(*extract)
     resident = czsl_cache.read_features(dataset_copy, tiny_backbone)["features"]
-    store, feature = list_stores(Folders().cache)[0], Feature("crop", "pooled")
+    store = list_stores(Folders().cache)[0]
+    feature = Feature("crop", "pooled")
     for shard in store.open_shards(feature):
         with h5py.File(shard.path) as file:
             values = file["features"][:]
@@ -158,7 +159,8 @@ def test_imported_embeddings_train_without_image_files(
 ):
     exported = czsl_cache.read_features(dataset_directory, tiny_backbone, folders=cached_folders)
     shutil.rmtree(dataset_copy / "images")
-    images, pooled = np.char.replace(exported["image"], "/", "\\")[::-1], exported["features"][::-1].astype(np.float32)
+    images = np.char.replace(exported["image"], "/", "\\")[::-1]
+    pooled = exported["features"][::-1].astype(np.float32)
     command = ["cache", "import", "exported.npz", "--data", dataset_copy, "--backbone", tiny_backbone]
     for arrays, message in [
         ({"image": images[1:], "pooled": pooled[1:]}, "images/327.png"),
@@ -242,10 +244,8 @@ def test_corrected_import_replaces_wrong_rows(cli, dataset_copy, folders, wrong_
 
 def test_removing_a_subset_keeps_what_other_label_files_need(cli, dataset_copy):
     shutil.rmtree(dataset_copy / "images")
-    rows, expected = (
-        read_rows(dataset_copy / "labels.csv"),
-        np.random.default_rng(0).normal(size=(96, 8)).astype(np.float16),
-    )
+    rows = read_rows(dataset_copy / "labels.csv")
+    expected = np.random.default_rng(0).normal(size=(96, 8)).astype(np.float16)
     import_embeddings(cli, dataset_copy / "labels.csv", expected)
     subset = write_rows(dataset_copy / "subset.csv", rows[:3])
     assert "labels.csv" in cli.get_refusal("cache", "remove", "--data", subset)
@@ -262,7 +262,8 @@ def test_removing_a_subset_keeps_what_other_label_files_need(cli, dataset_copy):
 
 def test_tiff_with_an_unversioned_fingerprint_is_hashed_again(tmp_path):
     Image.new("L", (4, 4)).save(path := tmp_path / "a.TIF")
-    dataset, status = Dataset.from_rows("tiff", "", (tmp_path,), [Row("a.TIF", "a", "o")]), path.stat()
+    dataset = Dataset.from_rows("tiff", "", (tmp_path,), [Row("a.TIF", "a", "o")])
+    status = path.stat()
     fingerprint = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     manifest.update_manifest(
         tmp_path, dataset, manifest.ImageIndex(np.array([b"0" * 32]), [str(path)], [fingerprint], {})

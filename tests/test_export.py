@@ -92,7 +92,8 @@ def test_clips_crop_and_pad_views_run_without_torch(cli, get_trained_run, datase
 
 @pytest.mark.parametrize("backbone_fixture", ["timm_tower", "tiny_backbone"])
 def test_the_aspect_view_takes_any_patch_grid(folders, dataset_directory, request, backbone_fixture):
-    backbone, kinds = request.getfixturevalue(backbone_fixture), ["pooled", "layers", "spread", "grid"]
+    backbone = request.getfixturevalue(backbone_fixture)
+    kinds = ["pooled", "layers", "spread", "grid"]
     czsl_cache.extract(dataset_directory, backbone, needs=",".join(f"aspect/{kind}" for kind in kinds))
     settings = FAST_SETTINGS["best"] | {"views": ["aspect"], "kinds": kinds}
     run = czsl_cache.train("best", dataset_directory, backbone, settings=settings)["run"]
@@ -117,7 +118,8 @@ def test_a_model_that_fails_verification_is_not_written(cli, get_trained_run, mo
 @pytest.mark.parametrize(("size", "resize"), [(32, 32), (32, 37), ((24, 40), (28, 46))])
 def test_the_scripts_views_equal_the_products(mode, size, resize):
     preprocess = replace(Preprocess(size, (), (), "bicubic", resize), resize_mode=mode, fill=(1, 2, 3), patch_size=4)
-    config, views = json.loads(json.dumps(writer.describe_preprocessing(preprocess))), ["aspect", "crop", "pad"]
+    config = json.loads(json.dumps(writer.describe_preprocessing(preprocess)))
+    views = ["aspect", "crop", "pad"]
     for width, height in SIZES:
         image = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
         for view, expected in zip(views, writer.render_inputs(preprocess, image, views), strict=True):

@@ -75,7 +75,8 @@ def run_pipeline(dataset_copy, folders):
 @pytest.fixture
 def decoder_processes(monkeypatch):
     """Use subprocesses for any number of images, and return the list of those started."""
-    processes, popen = [], subprocess.Popen
+    processes = []
+    popen = subprocess.Popen
 
     def record_process(command, **options):
         process = popen(command, **options)
@@ -94,7 +95,8 @@ def list_shards(pattern="*/*/*"):
 
 def read_store_features(result, feature):
     """Return a feature's rows in the store of an extraction result, sorted by key."""
-    keys, values = [], []
+    keys = []
+    values = []
     for path in Path(result["folder"], str(feature)).glob("*.h5"):
         with h5py.File(path) as file:
             keys.append(file["keys"][:])
@@ -103,17 +105,20 @@ def read_store_features(result, feature):
 
 
 def record_calls(monkeypatch, owner, name):
-    calls, function = [], getattr(owner, name)
+    calls = []
+    function = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or function(*arguments))
     return calls
 
 
 def test_only_missing_rows_are_encoded(cli, arguments, dataset_copy, tiny_backbone):
     assert [cli.run_json(*arguments)[0]["encoded"] for _ in range(2)] == [96, 0]
-    first, before = list_shards(), czsl_cache.read_features(dataset_copy, tiny_backbone)["features"]
+    first = list_shards()
+    before = czsl_cache.read_features(dataset_copy, tiny_backbone)["features"]
 
     rows = read_rows(dataset_copy / "labels.csv")
-    rows[0]["attr"], rows[1]["image"] = "green", "renamed.png"
+    rows[0]["attr"] = "green"
+    rows[1]["image"] = "renamed.png"
     (dataset_copy / "images/001.png").rename(dataset_copy / "renamed.png")
     write_rows(dataset_copy / "labels.csv", rows[:-1])
     assert cli.run_json(*arguments)[0]["encoded"] == 0
@@ -147,7 +152,8 @@ def test_interrupted_extraction_resumes(
         assert "czsl extract" in cli.get_refusal(
             "train", "--head", "ulao", "--data", dataset_copy, "--backbone", tiny_backbone
         )
-    encoded_count, unwritten_count = cli.run_json(*arguments)[0]["encoded"], 96 - 8 * (max(fsync_index - 4, 0) // 2)
+    encoded_count = cli.run_json(*arguments)[0]["encoded"]
+    unwritten_count = 96 - 8 * (max(fsync_index - 4, 0) // 2)
     assert encoded_count == unwritten_count if signal_number == signal.SIGKILL else encoded_count < unwritten_count
     assert_features_match()
     cli("cache", "verify")
@@ -382,7 +388,8 @@ def test_skipped_image_is_retried_although_its_file_is_unchanged(
 def test_backbones_share_decoding_and_resizing(run_pipeline, backbone, tiny_backbone, monkeypatch, tmp_path):
     other = load_backbone(tiny_backbone)
     other.network.visual.proj.neg_()
-    other.batch_size, pad = 7, Feature("pad", "pooled")
+    other.batch_size = 7
+    pad = Feature("pad", "pooled")
     expected = run_pipeline([(other, [POOLED])], cache_directory=tmp_path / "separate", precision="float32")[0]
     monkeypatch.setattr(PixelEncoder, "verify", lambda *_: None)
     decodes = record_calls(monkeypatch, images, "decode_image")
@@ -441,7 +448,8 @@ def test_error_in_one_stage_stops_the_others(run_pipeline, backbone, monkeypatch
 
 
 def test_interrupt_stores_the_encoded_batches(run_pipeline, backbone, monkeypatch):
-    submit_batch, counter = PixelEncoder.submit_batch, iter(range(96))
+    submit_batch = PixelEncoder.submit_batch
+    counter = iter(range(96))
 
     def interrupt_fourth_batch(*arguments):
         if next(counter) == 3:

@@ -37,7 +37,8 @@ def flatten_document(document, prefix=""):
 
 def assert_matches(actual, expected, tolerance=1e-3):
     """Assert that `actual` has every value of `expected` except timings. It may have additional keys."""
-    actual, expected = flatten_document(actual), flatten_document(expected)
+    actual = flatten_document(actual)
+    expected = flatten_document(expected)
     assert {path: actual.get(path, "absent") for path in expected} == pytest.approx(expected, abs=tolerance)
 
 

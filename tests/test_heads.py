@@ -41,14 +41,16 @@ def get_backbone(tiny_backbone):
 def test_eval_score_and_predict_agree_with_training(
     name, get_trained_run, cached_cli, dataset_directory, tmp_path, monkeypatch
 ):
-    cli, result = cached_cli, get_trained_run(name)
+    cli = cached_cli
+    result = get_trained_run(name)
     for world in ("closed", "open"):
         evaluated = cli.run_json("eval", result["run"], "--world", world, "--scores", "scores.npz")
         assert evaluated.items() >= result["test"][world].items()
         assert cli.run_json("score", "scores.npz") == pytest.approx(result["test"][world])
     assert cli.run_json("eval", result["run"], "--topk", 12)["unseen"] == 100
 
-    exported, bias = np.load("scores.npz"), evaluated["fitted"]["bias"]
+    exported = np.load("scores.npz")
+    bias = evaluated["fitted"]["bias"]
     scores = np.log(exported["scores"]) if result["score"] == "probability" else exported["scores"]
     scores = scores + bias * ~exported["seen"]
     monkeypatch.setenv("CZSL_CACHE", str(tmp_path / "nowhere"))
@@ -110,7 +112,8 @@ def test_steps_lower_the_loss_without_waiting_for_the_device(
         name, dataset_directory, get_backbone(name), cached_folders, lr=3e-3, **settings
     )
     head = model.head
-    train_step, before = TrainStep(model), head.loss(batch).item()
+    train_step = TrainStep(model)
+    before = head.loss(batch).item()
     with RejectSynchronization():
         train_step(batch)
     for _ in range(20):
@@ -124,7 +127,8 @@ def test_the_optimiser_is_torchs(name, reference_class, cached_folders, dataset_
     model, _ = create_model_and_batch(name, dataset_directory, get_backbone(name), cached_folders, weight_decay=0.1)
     head = model.head
     copies = copy.deepcopy(list(head.parameters()))
-    optimizer, reference = Adam(model), reference_class(copies, head.settings.lr / 2, weight_decay=0.1)
+    optimizer = Adam(model)
+    reference = reference_class(copies, head.settings.lr / 2, weight_decay=0.1)
     optimizer.scale_learning_rates(0.5)
     for _ in range(3):
         for parameter, twin in zip(head.parameters(), copies, strict=True):
@@ -139,7 +143,9 @@ def test_the_optimiser_is_torchs(name, reference_class, cached_folders, dataset_
 def test_an_averaging_run_keeps_the_mean_of_its_steps(
     last_epoch, cached_folders, dataset_directory, tiny_backbone, monkeypatch
 ):
-    visited, step, paths = [], Adam.step, []
+    visited = []
+    step = Adam.step
+    paths = []
     monkeypatch.setattr(Adam, "step", lambda self: (step(self), visited.append(head.hidden.weight.detach().clone())))
     for average in (False, True):
         model, dataset = create_test_model(

@@ -36,8 +36,11 @@ def encode_rotated_image(image_format):
 
 
 def create_samples():
-    colour, rgba, on_white = Image.fromarray(COLOUR), np.dstack([COLOUR, np.full_like(RAMP, 255)]), COLOUR.copy()
-    rgba[:16], on_white[:16] = 0, 255
+    colour = Image.fromarray(COLOUR)
+    rgba = np.dstack([COLOUR, np.full_like(RAMP, 255)])
+    on_white = COLOUR.copy()
+    rgba[:16] = 0
+    on_white[:16] = 255
     palette = colour.quantize(255)
     palette.putpalette((palette.getpalette() + [0] * 768)[:768])
     palette.paste(255, (0, 0, 48, 16))
@@ -103,7 +106,8 @@ def test_crop_matches_torchvision(size, resize):
 
 
 def test_padding_preserves_all_pixels_and_augmentation_is_seeded_by_the_key():
-    preprocess, image = Preprocess(48, (), (), "bicubic", 48), Image.fromarray(COLOUR)
+    preprocess = Preprocess(48, (), (), "bicubic", 48)
+    image = Image.fromarray(COLOUR)
     assert np.array_equal(preprocess.view(image, "pad", "")[8:40], COLOUR)
     views = [
         preprocess.view(image, view, key).tobytes()

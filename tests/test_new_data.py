@@ -26,7 +26,8 @@ def test_eval_on_the_training_table_scores_only_its_test_images(cli, run, get_tr
     write_rows(
         dataset_copy / "labels.csv", [{"image": r["image"], "attr": r["attr"].upper(), "obj": r["obj"]} for r in rows]
     )
-    expected, actual = cli.run_json("eval", run), cli.run_json("eval", run, "--data", dataset_copy)
+    expected = cli.run_json("eval", run)
+    actual = cli.run_json("eval", run, "--data", dataset_copy)
     assert expected["tags"] == get_trained_run("best")["tags"]["test"]
     assert actual == expected | {"split": "all", "data": actual["data"]}
     assert (actual["data"]["images"], actual["data"]["trained_images"], actual["data"]["unknown_words"]) == (24, 72, {})

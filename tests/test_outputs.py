@@ -33,7 +33,8 @@ def get_command(get_trained_run, dataset_directory):
 
 @pytest.mark.parametrize("name", OUTPUT_NAMES)
 def test_a_command_replaces_only_its_unedited_output(cached_cli, get_command, name):
-    command, path = get_command(name), Path(name)
+    command = get_command(name)
+    path = Path(name)
     cached_cli(*command)
     cached_cli(*command)
     original = path.read_bytes()
@@ -56,7 +57,8 @@ def test_a_command_keeps_a_file_that_it_did_not_write(cached_cli, get_command, n
 
 def test_predict_keeps_an_added_column_and_the_predictions_of_other_images(cli, get_trained_run, dataset_directory):
     predict = ["predict", get_trained_run("zeroshot")["run"], "--out", "tags.csv", "--top", 1]
-    first, second = dataset_directory / "images/000.png", dataset_directory / "images/001.png"
+    first = dataset_directory / "images/000.png"
+    second = dataset_directory / "images/001.png"
     cli(*predict, first)
     assert "other inputs" in cli.get_refusal(*predict, second)
     cli(*predict, first, second)

@@ -44,7 +44,8 @@ def test_metrics_of_a_hand_computed_case():
         (2, [-1, 1, 0, -1]),
     ]
     truth, scores = map(np.array, zip(*rows, strict=True))
-    pairs, seen = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]), np.array([True, False, False, True])
+    pairs = np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
+    seen = np.array([True, False, False, True])
     # At bias 0 the predicted columns are 0 0 3 0 0 3 0 1: four attributes and five objects are correct.
     expected = {"seen": 75, "unseen": 75, "hm": 100 / 3, "auc": 100 * (5 + 3 + 1) / 32, "attr": 50, "obj": 62.5}
     assert score_arrays(scores, pairs, truth, seen, np.ones(4, bool)) == pytest.approx(expected)
@@ -101,7 +102,8 @@ def test_metrics_equal_the_reference_evaluator(shared_directory, cli):
 @given(st.integers(0, 10**6), st.integers(1, 4))
 def test_curve_equals_ranking_the_score_matrix_at_each_bias(seed, k):
     case = create_case(seed)
-    seen, truth = case["seen"], case["truth"]
+    seen = case["seen"]
+    truth = case["truth"]
     blocks = np.array_split(case["scores"], 3)
     biases, seen_accuracy, unseen_accuracy = Margins.from_outcomes(
         collect_outcomes(blocks, OutcomeCollector(np.arange(12), seen, k=k), truth)
@@ -112,7 +114,8 @@ def test_curve_equals_ranking_the_score_matrix_at_each_bias(seed, k):
 
 
 def test_multithreaded_reduction_preserves_row_order():
-    scores, seen = np.random.default_rng(0).random((5000, 2000), np.float32), np.arange(2000) < 700
+    scores = np.random.default_rng(0).random((5000, 2000), np.float32)
+    seen = np.arange(2000) < 700
     top_pairs = collect_outcomes([scores], OutcomeCollector(np.arange(2000), seen), np.zeros(5000, int)).pairs[..., 0]
     assert np.array_equal(top_pairs.T, [scores[:, :700].argmax(1), 700 + scores[:, 700:].argmax(1)])
 
@@ -147,7 +150,8 @@ def test_invalid_score_files_are_refused(cli, change, message):
 
 def test_calibration_recovers_a_known_bias_and_temperature():
     rng = np.random.default_rng(0)
-    logits, unseen = 2 * rng.normal(size=(6000, 8)), np.arange(8) >= 4
+    logits = 2 * rng.normal(size=(6000, 8))
+    unseen = np.arange(8) >= 4
     truth = (logits + rng.gumbel(size=logits.shape)).argmax(1)
     order = (truth[:, None] + np.arange(8)) % 8
     calibration = fit_calibration(np.take_along_axis(3 * logits - 2 * unseen, order, 1), unseen[order])

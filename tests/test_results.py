@@ -14,7 +14,8 @@ from czsl_cache.metrics.protocol import Margins
 
 
 def test_runs_filters_sorts_and_exports(cached_cli):
-    cli, train = cached_cli, ["train", "--head", "csp", *format_set_options(FAST_SETTINGS["csp"])]
+    cli = cached_cli
+    train = ["train", "--head", "csp", *format_set_options(FAST_SETTINGS["csp"])]
     result = cli.run_json(*train, "--set", "lr=0.01", "--seeds", "0,1")
     cli(*train, "--set", "lr=0.1", "--out", "runs/a_b|c&d")
     cli("train", "--head", "zeroshot")
@@ -43,7 +44,8 @@ def simulate_margins(rng, image_count, noise=None):
 
 
 def test_intervals_have_the_sampling_deviation_and_pairing_narrows_them():
-    rng, units = np.random.default_rng(0), np.arange(800)
+    rng = np.random.default_rng(0)
+    units = np.arange(800)
     expected_sd = np.std([simulate_margins(rng, 800).compute_auc() for _ in range(200)])
     noise = rng.normal(size=(800, 8))
     correlated_runs = [[simulate_margins(rng, 800, noise + 0.1 * rng.normal(size=noise.shape))] for _ in range(2)]
@@ -53,7 +55,8 @@ def test_intervals_have_the_sampling_deviation_and_pairing_narrows_them():
 
 
 def test_compare_gives_paired_intervals(cli, get_trained_run):
-    first, second = get_trained_run("zeroshot"), get_trained_run("best")
+    first = get_trained_run("zeroshot")
+    second = get_trained_run("best")
     for over in ("images", "pairs"):
         result = cli.run_json("compare", first["run"], second["run"], "--split", "test", "--over", over)
         difference = second["test"]["closed"]["auc"] - first["test"]["closed"]["auc"]
@@ -86,7 +89,8 @@ def test_shares_of_a_grid_equal_its_variance_components():
 
 @pytest.mark.parametrize("trial_count", [1, 2, 5, 8, 20, 60])
 def test_noise_gets_a_share_in_few_sweeps(trial_count):
-    rng, false_positive_count = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    false_positive_count = 0
     for _ in range(60):
         settings = {name: rng.uniform(size=trial_count).tolist() for name in "abcde"}
         false_positive_count += any(get_variance_shares(rng.normal(size=trial_count), **settings).values())
@@ -112,7 +116,8 @@ def test_the_report_renders_offline_with_escaped_labels(cli, dataset_copy, tiny_
     zeroshot = cli.run_json("train", "--head", "zeroshot")
     cli("report", sweep["sweep"], zeroshot["run"], "--out", "page.html")
     with playwright.sync_playwright() as driver:
-        page, requests = driver.chromium.launch(executable_path=chromium).new_page(), []
+        page = driver.chromium.launch(executable_path=chromium).new_page()
+        requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(Path("page.html").absolute().as_uri())
         assert len([url for url in requests if not url.startswith("data:")]) == 1

@@ -16,7 +16,8 @@ from czsl_cache.heads.best import Best
 @pytest.fixture
 def count_calls(monkeypatch):
     def patch(owner, name):
-        calls, function = [], getattr(owner, name)
+        calls = []
+        function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(name) or function(*args, **kwargs))
         return calls
 

@@ -39,7 +39,9 @@ def compute_word_logits(head, z, row, branch):
 
 
 def compute_reference_loss(head, batch):
-    settings, z, losses = head.settings, compute_embeddings(head, batch.features["map"]), []
+    settings = head.settings
+    z = compute_embeddings(head, batch.features["map"])
+    losses = []
     for row, (attr, obj, pair) in enumerate(zip(batch.attr, batch.obj, batch.pair, strict=True)):
         loss = -(head.prototypes[2].weight @ z[2][row]).log_softmax(0)[pair]  # (1)
         for branch, label in enumerate((attr, obj)):
@@ -86,7 +88,9 @@ def test_a_step_reads_distinct_positions_of_each_map_and_scoring_reads_all(build
 
 def test_running_statistics_and_scores(build_head):
     head, batch = build_head()
-    mean, variance, maps = torch.zeros(96), torch.ones(96), batch.features["map"]
+    mean = torch.zeros(96)
+    variance = torch.ones(96)
+    maps = batch.features["map"]
     head.loss(batch)
     compute_embeddings(head, maps, mean, variance)
     torch.testing.assert_close(
@@ -98,11 +102,13 @@ def test_running_statistics_and_scores(build_head):
 
 
 def test_semi_negatives_share_a_word_and_cover_the_train_split(build_head):
-    same, other = np.array([0, 0, 0, 0, 1, 1, 0]), np.array([0, 1, 1, 2, 0, 0, 0])
+    same = np.array([0, 0, 0, 0, 1, 1, 0])
+    other = np.array([0, 1, 1, 2, 0, 0, 0])
     sampled = _sample_semi_negatives(same, other, 200, np.random.default_rng(0))
     assert [set(row) for row in sampled] == [{1, 2, 3}, {0, 3, 6}, {0, 3, 6}, {0, 1, 2, 6}, {4}, {5}, {1, 2, 3}]
     head, batch = build_head(semi_negatives=2)
-    attrs, objs = batch.attr[10:].view(10, 2, 2), batch.obj[10:].view(10, 2, 2)
+    attrs = batch.attr[10:].view(10, 2, 2)
+    objs = batch.obj[10:].view(10, 2, 2)
     assert (attrs[:, 0] == batch.attr[:10, None]).all() and (objs[:, 1] == batch.obj[:10, None]).all()
     baseline_head, _ = build_head(semi_negatives=0)
     anchor_batch = Batch({"map": batch.features["map"][:10]}, *(labels[:10] for labels in batch[1:]))
@@ -132,6 +138,7 @@ def test_fine_tuning_changes_its_stages_and_its_run_loads_as_a_backbone(cli, dat
 
 @pytest.mark.parametrize("score", ["probability"])
 def test_the_scoring_setting_does_not_affect_the_loss(build_head, score):
-    (head, batch), (other_head, _) = build_head(), build_head(score=score)
+    head, batch = build_head()
+    other_head, _ = build_head(score=score)
     assert head.scoring_settings == {"score"}
     torch.testing.assert_close(other_head.loss(batch), head.loss(batch))

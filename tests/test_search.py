@@ -79,12 +79,11 @@ def test_an_image_finds_itself_in_every_form(search, dataset_directory):
 
 
 def test_the_index_is_reused_extended_and_repaired(cli, run, dataset_copy, private_cache, monkeypatch):
-    compute_rows, row_counts = search_index._compute_rows, []
+    compute_rows = search_index._compute_rows
+    row_counts = []
     monkeypatch.setattr(search_index, "_compute_rows", lambda *a: row_counts.append(len(a[-1])) or compute_rows(*a))
-    arguments, rows = (
-        ["search", run, "red star", "--data", dataset_copy, "--top", 96],
-        read_rows(dataset_copy / "labels.csv"),
-    )
+    arguments = ["search", run, "red star", "--data", dataset_copy, "--top", 96]
+    rows = read_rows(dataset_copy / "labels.csv")
     write_rows(dataset_copy / "labels.csv", rows[:9:-1])
     assert cli.run_json(*arguments) == cli.run_json(*arguments) and row_counts == [86]
     write_rows(dataset_copy / "labels.csv", rows)

@@ -24,7 +24,7 @@ from czsl_cache.backbones.checkpoint import Checkpoint
 from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.backbones.restoring import RestoredClip, restore_backbone
 from czsl_cache.backbones.text import TextTower
-from czsl_cache.inference import session as engine_module
+from czsl_cache.inference import session as session_module
 from czsl_cache.inference.inputs import decode_sources, list_sources
 from czsl_cache.inference.tables import PredictionTable
 from czsl_cache.tagging.model import TagModel
@@ -155,7 +155,7 @@ def test_a_pickle_is_small_and_reloads_the_run_once(run, paths, tmp_path, monkey
     assert len(content := pickle.dumps(predictor)) < 1000
     monkeypatch.chdir(tmp_path / "run")
     assert pickle.loads(content).predict(paths[0]) == expected
-    monkeypatch.setattr(engine_module, "load_final_model", None)
+    monkeypatch.setattr(session_module, "load_final_model", None)
     assert pickle.loads(content).predict(paths[0]) == expected
 
 
@@ -168,7 +168,8 @@ def test_a_pickle_refuses_a_replaced_run(run, get_trained_run, paths, tmp_path):
 
 def test_the_iterator_consumes_an_endless_input_lazily(run, paths):
     predictor = czsl_cache.load_run(run, device="cpu")  # A GPU's batches are larger.
-    content, counter = paths[0].read_bytes(), count()
+    content = paths[0].read_bytes()
+    counter = count()
     results = predictor.iterate_predictions(content for _ in counter)
     assert len(list(islice(results, 20))) == 20 and next(counter) < 200
 
@@ -197,14 +198,16 @@ def test_an_unreadable_image_keeps_the_other_results(cli, run, predictor, datase
 def test_an_interrupt_keeps_the_rows_and_the_previous_output(cli, run, dataset_directory, monkeypatch):
     arguments = ["predict", run, dataset_directory, "--out", "out.csv", "--top", 1, "--device", "cpu"]
     cli(*arguments)
-    previous, encode_views, counter = read_rows("out.csv"), engine_module.InferenceSession.encode_views, count()
+    previous = read_rows("out.csv")
+    encode_views = session_module.InferenceSession.encode_views
+    counter = count()
 
     def interrupt_third_batch(*arguments):
         if next(counter) == 2:
             raise KeyboardInterrupt
         return encode_views(*arguments)
 
-    monkeypatch.setattr(engine_module.InferenceSession, "encode_views", interrupt_third_batch)
+    monkeypatch.setattr(session_module.InferenceSession, "encode_views", interrupt_third_batch)
     cli(*arguments, status=1)
     partial = read_rows("out.partial.csv")
     assert read_rows("out.csv") == previous and partial == previous[: len(partial)] != []
@@ -241,12 +244,11 @@ def test_a_restored_backbone_equals_the_librarys(tiny_backbone, tmp_path, dtype)
 
 def test_other_backbone_weights_are_refused(run, tiny_backbone, tmp_path):
     source = tiny_backbone.rpartition(":")[2]
-    directory, record = (
-        shutil.copytree(source, tmp_path / "model"),
-        Path(shutil.copytree(run, tmp_path / "run"), "run.json"),
-    )
+    directory = shutil.copytree(source, tmp_path / "model")
+    record = Path(shutil.copytree(run, tmp_path / "run"), "run.json")
     record.write_text(record.read_text().replace(source, str(directory)))
-    predictor, checkpoint = czsl_cache.load_run(record.parent), Checkpoint(directory / "open_clip_model.safetensors")
+    predictor = czsl_cache.load_run(record.parent)
+    checkpoint = Checkpoint(directory / "open_clip_model.safetensors")
     weights = load_file(checkpoint.path)
     save_file(weights | {"text_projection": -weights["text_projection"]}, checkpoint.path)
     with pytest.raises(UserError, match="other weights"):
@@ -259,7 +261,8 @@ def test_a_novel_image_gets_tags_only_on_request(cli, run, paths):
     shutil.copy(paths[0], "a.png")
     (familiar,) = cli.run_json("predict", run, "a.png")
     assert not familiar["novel"] and all(familiar["columns"].values())
-    model, run = TagModel.read(Run.read(Path(run))), Path(shutil.copytree(run, "sensitive"))
+    model = TagModel.read(Run.read(Path(run)))
+    run = Path(shutil.copytree(run, "sensitive"))
     replace(model, novelty=model.novelty._replace(scale=np.array(1e4))).write(Run.read(run))
     (novel,) = cli.run_json("predict", run, "a.png")
     assert novel == {
@@ -280,7 +283,8 @@ def catalogue_run(cached_cli, dataset_directory, tiny_backbone):
         for row in read_rows(dataset_directory / "labels.csv")
     ]
     columns = ["--image-column", "Photo", "--obj-column", "Shape", "--attr-column", "Colour", "--attr-column", "note"]
-    table, images = write_rows("table.csv", rows), dataset_directory / "images"
+    table = write_rows("table.csv", rows)
+    images = dataset_directory / "images"
     cached_cli("data", "init", table, "--images", images, *columns, "--out", "dataset.toml")
     return czsl_cache.train("best", "dataset.toml", tiny_backbone, settings=FAST_SETTINGS["best"] | {"epochs": 6})[
         "run"
@@ -326,7 +330,8 @@ def test_a_row_has_the_tags_that_remain_without_a_pair():
 
 @pytest.mark.parametrize("head", ["best", "csp"])
 def test_new_words_are_marked_and_keep_the_ratios_of_known_pairs(get_trained_run, paths, head):
-    predictor, known = czsl_cache.load_run(get_trained_run(head)["run"]), [("red", "circle"), ("green", "star")]
+    predictor = czsl_cache.load_run(get_trained_run(head)["run"])
+    known = [("red", "circle"), ("green", "star")]
     new = {("purple", "star"): ["purple"], ("red", "cube"): ["cube"], ("purple", "cube"): ["purple", "cube"]}
     (expected,), (result,) = (
         predictor.predict(paths[0], 9, pairs, tag_novel=True) for pairs in (known, [*known, *new])

@@ -292,7 +292,8 @@ def test_benchmark_keeps_its_split_and_zappos_is_grouped_by_product(folders, dat
 def test_split_and_folds_do_not_depend_on_row_order(seed):
     dataset, units = create_random_dataset(seed)
     order = np.random.default_rng(seed).permutation(len(dataset))
-    first, second = complete_split(dataset, units, seed), complete_split(dataset.select_rows(order), units[order], seed)
+    first = complete_split(dataset, units, seed)
+    second = complete_split(dataset.select_rows(order), units[order], seed)
     assert get_image_splits(first) == get_image_splits(second)
     assert list(map(get_image_splits, make_folds(first, units, 3))) == list(
         map(get_image_splits, make_folds(second, units[order], 3))
@@ -310,7 +311,8 @@ def test_images_keep_their_split_when_rows_are_added_removed_or_reordered(cli, s
     for edited_rows in (shuffled, shuffled[len(rows) // 15 :], rows):
         dataset, _ = import_rows(cli, edited_rows)
         assert len(dataset) == len(edited_rows)
-        before, after = get_image_splits(first), get_image_splits(dataset)
+        before = get_image_splits(first)
+        after = get_image_splits(dataset)
         assert sum(after.get(name, split) != split for name, split in before.items()) <= row_count // 100
         assert not get_held_out_pairs(first) & set(map(dataset.vocabulary.names, dataset.vocabulary.seen))
         assert_compositional(dataset, group_rows(dataset.images if group_size == 1 else dataset.groups), (VAL, TEST))

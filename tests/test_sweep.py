@@ -72,7 +72,8 @@ def test_each_head_sweeps_with_no_file_and_its_winner_is_reproduced(cached_cli, 
 def test_the_ulao_search_file_runs(cli, dataset_directory, tiny_backbone):
     options = ["--data", dataset_directory, "--backbone", tiny_backbone]
     cli("extract", *options, "--for", "crop/pooled,crop/grid,crop/tokens,pad/pooled,pad/grid,pad/tokens")
-    path, settings = Path(__file__).parents[1] / "sweeps/ulao.toml", format_set_options(FAST_SETTINGS["ulao"])
+    path = Path(__file__).parents[1] / "sweeps/ulao.toml"
+    settings = format_set_options(FAST_SETTINGS["ulao"])
     trials = cli.run_json("sweep", path, *options, *settings, "--trials", 3, "--no-test")["trials"]
     assert [trial["state"] for trial in trials] == ["complete"] * 3
     assert trials[1]["settings"].keys() == tomllib.loads(path.read_text())["space"].keys()
@@ -96,7 +97,8 @@ def test_a_grid_runs_each_point_once_and_survives_failures(cached_cli, sweep, mo
 
 @pytest.mark.parametrize("exception", [optuna.TrialPruned, MemoryError])
 def test_a_trial_that_is_cut_short_frees_its_model_at_once(cached_cli, sweep, monkeypatch, request, exception):
-    heads, alive = weakref.WeakSet(), []
+    heads = weakref.WeakSet()
+    alive = []
 
     def interrupt_fit(model, *rest, **options):
         heads.add(model.head)
@@ -146,7 +148,8 @@ def test_the_best_recipe_names_its_store(cached_cli, sweep):
 
 
 def test_other_folds_make_another_study(cached_cli, sweep, monkeypatch):
-    arguments, make_folds = [*sweep, "--head", "csp", "--folds", 2, "--trials", 1], sweep_module.make_grouped_folds
+    arguments = [*sweep, "--head", "csp", "--folds", 2, "--trials", 1]
+    make_folds = sweep_module.make_grouped_folds
     study = cached_cli.run_json(*arguments)["study"]
     assert cached_cli.run_json(*arguments)["study"] == study
     monkeypatch.setattr(sweep_module, "make_grouped_folds", lambda *given: make_folds(*given[:-1], 3)[:2])
@@ -156,7 +159,8 @@ def test_other_folds_make_another_study(cached_cli, sweep, monkeypatch):
 def test_folds_never_read_a_test_row(cached_cli, sweep, monkeypatch):
     from czsl_cache.cache.reader import FeatureTable
 
-    take, read = FeatureTable.take, set()
+    take = FeatureTable.take
+    read = set()
     monkeypatch.setattr(FeatureTable, "take", lambda self, rows: read.update(rows.tolist()) or take(self, rows))
     result = cached_cli.run_json(*sweep, "--head", "csp", "--folds", 3, "--trials", 2, "--no-test")
     assert len(result["best"]["values"]) == 3 and len(read) == 72
@@ -180,7 +184,8 @@ def test_a_bad_sweep_is_refused_before_any_trial(cached_cli, sweep, text, messag
 
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGINT])
 def test_sweep_resumes_after_interrupt(cached_cli, sweep, tmp_path, signal_number):
-    arguments, log = [*sweep, write_sweep("heartbeat = 1\ntrials = 4\nprune = false")], str(tmp_path / "log")
+    arguments = [*sweep, write_sweep("heartbeat = 1\ntrials = 4\nprune = false")]
+    log = str(tmp_path / "log")
     worker = start_process(*arguments, prelude=LOGGED.format(log=log, hang=True))
     wait_until(Path(log + ".hung").exists)
     os.kill(worker.pid, signal_number)
@@ -228,7 +233,8 @@ def test_workers_share_a_study_and_one_is_killed(cached_cli, sweep, tmp_path, st
 @pytest.fixture
 def trained_settings(monkeypatch):
     """The settings of each training that has started."""
-    calls, create = [], TrainStep.__init__
+    calls = []
+    create = TrainStep.__init__
     monkeypatch.setattr(
         TrainStep, "__init__", lambda self, model: calls.append(model.head.settings) or create(self, model)
     )

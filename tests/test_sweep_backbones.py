@@ -39,7 +39,8 @@ def test_a_search_starts_with_each_backbone_and_its_own_defaults(cached_cli, opt
 
 
 def test_a_grid_compares_backbones_on_the_same_folds(cached_cli, options, tiny_backbone, monkeypatch):
-    create_model, folds = trial_module.create_model, {}
+    create_model = trial_module.create_model
+    folds = {}
 
     def record_fold(head_class, settings, cached, fold, seed):
         folds.setdefault(cached.store.name, []).append((cached.keys.tolist(), fold.split.tolist()))

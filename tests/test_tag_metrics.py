@@ -39,7 +39,9 @@ def test_a_column_without_labels_on_val_supports_no_precision():
 
 
 def test_thresholds_reach_their_precision_although_errors_come_in_groups():
-    rng, groups, precisions = np.random.default_rng(0), np.repeat(np.arange(300), 6), []
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(300), 6)
+    precisions = []
     for _ in range(40):
         probabilities = rng.uniform(0.5, 1, 300)
         is_correct = rng.random(300) < probabilities
@@ -51,7 +53,8 @@ def test_thresholds_reach_their_precision_although_errors_come_in_groups():
 
 def test_the_counter_omits_blank_cells_and_counts_unknown_values_as_errors():
     probabilities = np.array([[0.9, 0.6], [0.8, 0.1], [0.7, 0.2], [0.99, 0.9], [0.95, 0.1]])
-    targets, counter = np.array([[0, 1], [1, -1], [0, 2], [-1, -1], [0, -1]]), ColumnCounter(2, True)
+    targets = np.array([[0, 1], [1, -1], [0, 2], [-1, -1], [0, -1]])
+    counter = ColumnCounter(2, True)
     is_error = counter.add(probabilities, targets, probabilities > 0.5, {"90": probabilities > 0.75})
     assert is_error.tolist() == [False, True, True, False, False]
     assert counter.value_counts.tolist() == [[3, 1], [4, 1], [3, 2]]

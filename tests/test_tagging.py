@@ -79,7 +79,8 @@ def restored(run, catalogue_folders):
 
 
 def test_column_losses_equal_torchs_and_ignore_blank_cells():
-    logits, targets = torch.randn(3, 2, 4, requires_grad=True), torch.tensor([[0, 2], [-1, -1], [3, -1]])
+    logits = torch.randn(3, 2, 4, requires_grad=True)
+    targets = torch.tensor([[0, 2], [-1, -1], [3, -1]])
     truth = torch.tensor([[1.0, 0, 1, 0], [0, 0, 0, 1]]).repeat_interleave(2, 0)
     known = logits[[0, 2]].flatten(0, 1)
     expected = {
@@ -109,13 +110,15 @@ def test_a_step_on_all_columns_does_not_synchronise(catalogue, tiny_backbone, ca
 
 def test_train_reports_the_tags_that_the_stored_run_delivers(run, restored):
     head, dataset, load_features = restored
-    rows, reported = dataset.get_all_rows(TEST), run.result["tags"]["test"]
+    rows = dataset.get_all_rows(TEST)
+    reported = run.result["tags"]["test"]
     scores = TagScorer.create(head, run, head.vocabulary.candidates(), None)(load_features(rows))
     masks = TagSelector.create(run).select_tags([x.numpy() for x in scores.columns], scores.novelty.numpy())
     is_whole = np.ones(len(rows), bool)
     assert list(reported["columns"]) == ["Shape", "Colour", "Finish", "Tone"]
     for column, mask in zip(dataset.columns, masks, strict=True):
-        tags, is_known = [[column.values[i] for i in np.flatnonzero(row)] for row in mask], column.is_known[rows]
+        tags = [[column.values[i] for i in np.flatnonzero(row)] for row in mask]
+        is_known = column.is_known[rows]
         is_exact = np.array([values == column.get_labels(row) for values, row in zip(tags, rows, strict=True)])
         assert reported["columns"][column.name]["accuracy"] == pytest.approx(100 * is_exact[is_known].mean())
         assert (max(map(len, tags)) > 1) == column.is_multi_label
@@ -131,7 +134,8 @@ def test_the_epoch_with_the_best_tags_on_val_is_selected(run):
 
 def test_columns_respect_the_candidates(run, restored):
     head, dataset, load_features = restored
-    features, pairs = load_features(np.arange(5)), head.vocabulary.candidates()
+    features = load_features(np.arange(5))
+    pairs = head.vocabulary.candidates()
     expected, shuffled = (TagScorer.create(head, run, x, None)(features) for x in (pairs, pairs[::-1].copy()))
     torch.testing.assert_close(shuffled.columns, expected.columns)
     restricted = TagScorer.create(head, run, dataset.encoding.encode(np.array([0, 2]), np.array([1, 1])), None)(
@@ -149,7 +153,8 @@ def test_a_run_without_a_tag_model_sums_its_pair_probabilities(run, restored):
 
 
 def test_a_refitted_head_does_not_favour_unseen_pairs(run, restored):
-    head, model = restored[0], TagModel.read(run)
+    head = restored[0]
+    model = TagModel.read(run)
     model = replace(model, column_calibration=model.column_calibration._replace(bias=3.0))
     biases = [
         TagScorer(head, replace(model, seen_count=count), np.arange(12), None).model.column_calibration.bias
@@ -174,7 +179,8 @@ def test_the_first_attribute_column_may_be_multi_label(
     data = write_catalogue(tmp_path, dataset_directory, ["Finish", "Colour"])
     settings = SETTINGS if name == "best" else {}
     result = czsl_cache.train(name, data, tiny_backbone, settings=settings, refit=True, folders=catalogue_folders)
-    columns, selector = result["tags"]["val"]["columns"], TagSelector.create(Run.read(Path(result["run"])))
+    columns = result["tags"]["val"]["columns"]
+    selector = TagSelector.create(Run.read(Path(result["run"])))
     assert list(columns) == expected and columns["Finish"]["f1"] > (70 if name == "best" else 0)
     assert (selector.thresholds[1] < 1).all() == selector.columns[1].is_multi_label == (name == "best")
 
@@ -208,7 +214,8 @@ def test_a_damaged_tag_model_is_named(run, tmp_path):
 def test_novelty_flags_another_distribution_and_few_new_images(restored, train_count, val_count):
     head, dataset, _ = restored
     generator = torch.Generator().manual_seed(0)
-    mean, basis = torch.randn(96, generator=generator), torch.randn(2, 8, 96, generator=generator)
+    mean = torch.randn(96, generator=generator)
+    basis = torch.randn(2, 8, 96, generator=generator)
 
     def sample_features(count, basis):
         noise = 0.3 * torch.randn(count, 96, generator=generator)
@@ -224,7 +231,8 @@ def test_novelty_flags_another_distribution_and_few_new_images(restored, train_c
 
 def test_the_report_has_curves_value_tables_and_file_names(run, catalogue_folders, tmp_path):
     czsl_cache.report(run.directory, out=tmp_path / "report.html", folders=catalogue_folders)
-    page, (dataset, _) = (tmp_path / "report.html").read_text(), run.labels
+    page = (tmp_path / "report.html").read_text()
+    dataset, _ = run.labels
     assert "Precision against coverage" in page and page.count('<table class="values">') == 4
     support = dataset.columns[2].count_values(dataset.get_all_rows(TEST))[dataset.columns[2].values.index("<b>plain")]
     assert page.partition("<td>&lt;b&gt;plain</td>")[2].partition("</tr>")[0].endswith(f"<td>{support}</td>")

@@ -137,7 +137,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(
     (run_directory,) = (tmp_path / "runs").iterdir()
     before = read_record(run_directory)["epochs"]
     assert join_process(start_process(*train, "--resume")) == 0
-    after, uninterrupted = read_record(run_directory)["epochs"], read_record("unbroken")["epochs"]
+    after = read_record(run_directory)["epochs"]
+    uninterrupted = read_record("unbroken")["epochs"]
     assert len(before) == index // 4
     assert (
         sum(old == new for old, new in zip(before, after, strict=False)) == kept_count
@@ -264,15 +265,19 @@ def test_a_setting_without_effect_is_refused(cached_cli, dataset_directory, sett
 
 
 def test_a_large_open_world_is_calibrated_without_encoding_all_its_prompts(cli, tiny_backbone, monkeypatch):
-    rng, word_count = np.random.default_rng(0), 300
-    attrs, objs = np.tile(np.arange(word_count), 4), np.repeat([0, 1, 0, 2], word_count)
-    objs, splits = (objs + attrs) % word_count, np.repeat(["train", "train", "val", "val"], word_count)
+    rng = np.random.default_rng(0)
+    word_count = 300
+    attrs = np.tile(np.arange(word_count), 4)
+    objs = np.repeat([0, 1, 0, 2], word_count)
+    objs = (objs + attrs) % word_count
+    splits = np.repeat(["train", "train", "val", "val"], word_count)
     images = [f"{index}.jpg" for index in range(len(attrs))]
     rows = zip(images, attrs, objs, splits, strict=True)
     write_rows("labels.csv", [{"image": i, "attr": f"a{a}", "obj": f"o{o}", "set": s} for i, a, o, s in rows])
     np.savez("all.npz", image=images, pooled=rng.normal(size=(len(images), 32)))
     cli("cache", "import", "all.npz", "--data", ".", "--backbone", tiny_backbone)
-    encode, prompts = TextTower.encode_tokens, []
+    encode = TextTower.encode_tokens
+    prompts = []
     monkeypatch.setattr(TextTower, "encode_tokens", lambda self, batch: prompts.extend(batch) or encode(self, batch))
     cli("train", *format_set_options(FAST_SETTINGS["best"]), "--out", "run")
     assert 900 < len(prompts) == len(set(map(tuple, prompts))) < 4500
@@ -295,7 +300,8 @@ def test_training_stops_after_patience_epochs_without_a_gain(cached_cli, train, 
     ],
 )
 def test_the_schedule_scales_each_step(cached_cli, train, monkeypatch, schedule, expected):
-    factors, step = [], Adam.step
+    factors = []
+    step = Adam.step
     monkeypatch.setattr(Adam, "step", lambda self: factors.append(float(self._factor)) or step(self))
     cached_cli(*train, "--set", f"schedule={schedule}", "--device", "cpu")
     assert factors == pytest.approx(expected)

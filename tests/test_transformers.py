@@ -71,9 +71,12 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("name", [*TIMM_NAMES, *OPEN_CLIP_CHANGES])
 def test_every_kind_equals_that_of_the_librarys_forward_pass(name):
-    backbone, images, outputs = create_backbone(name), create_images([(50, 40), (30, 60)]), []
+    backbone = create_backbone(name)
+    images = create_images([(50, 40), (30, 60)])
+    outputs = []
     actual, half = (encode_view(backbone, images, "crop", precision=precision) for precision in ("float32", "bfloat16"))
-    network, prefix_count = backbone.transformer, backbone.layout.prefix_count
+    network = backbone.transformer
+    prefix_count = backbone.layout.prefix_count
     for block in network.blocks if name in TIMM_NAMES else network.transformer.resblocks:
         block.register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
     inputs = torch.stack([Backbone.transform(backbone, image) for image in images])
@@ -87,12 +90,14 @@ def test_every_kind_equals_that_of_the_librarys_forward_pass(name):
 
 @pytest.mark.parametrize("name", [*TIMM_NAMES[:-1], *OPEN_CLIP_CHANGES])
 def test_the_aspect_view_of_mixed_shapes_equals_the_library_at_each_images_size(name):
-    backbone, images = create_backbone(name), create_images([(136, 102), (50, 50), (30, 90), (68, 51)])
+    backbone = create_backbone(name)
+    images = create_images([(136, 102), (50, 50), (30, 90), (68, 51)])
     weights = backbone.identity["weights"]
     actual = encode_view(backbone, images, "aspect")
     assert all(tuple(values.shape[1:]) == backbone.shapes[kind] for kind, values in actual.items())
     for image, pooled in zip(images, actual["pooled"], strict=True):
-        pixels, network = backbone.preprocess.geometry.resize_to_patches(image), copy.deepcopy(backbone.transformer)
+        pixels = backbone.preprocess.geometry.resize_to_patches(image)
+        network = copy.deepcopy(backbone.transformer)
         if name in TIMM_NAMES:
             network.set_input_size(img_size=pixels.shape[:2])
         else:

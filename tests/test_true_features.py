@@ -42,7 +42,8 @@ def save_clip(directory, image_size=32, **preprocess):
 
 def assert_same_as_library(backbone, transform, forward):
     for image in map(create_image, IMAGE_SIZES):
-        pixels, inputs = backbone.preprocess.view(image, "crop", ""), transform(image)
+        pixels = backbone.preprocess.view(image, "crop", "")
+        inputs = transform(image)
         expected_pixels = (inputs.permute(1, 2, 0).numpy() * backbone.preprocess.std + backbone.preprocess.mean) * 255
         assert np.abs(pixels - expected_pixels).max() < 2.5
         features = PixelEncoder(backbone, CPU, "float32")(torch.tensor(pixels[None]), backbone.shapes)

@@ -43,7 +43,8 @@ def compute_attention(module, pooled, tokens):
 
 def compute_reference(head, batch, clip, candidates=None):
     """Return the loss, the similarity margins of each kind of negative, and the fused probabilities."""
-    settings, words = head.settings, head.words
+    settings = head.settings
+    words = head.words
     start, *prefix, generic, end = clip.token_embedding(open_clip.tokenize("a photo of object")[0, :6])
     seen = list(
         zip(*head.vocabulary.encoding.decode(head.vocabulary.seen if candidates is None else candidates), strict=True)
@@ -56,14 +57,15 @@ def compute_reference(head, batch, clip, candidates=None):
         texts = clip.ln_final(x[:, -1]) @ clip.text_projection
         return F.cosine_similarity(image[None], texts) * clip.logit_scale.exp()
 
-    losses, margins, fused = [], ([], []), []
+    losses = []
+    margins = ([], [])
+    fused = []
     for row, (a, o) in enumerate(zip(batch.attr.tolist(), batch.obj.tolist(), strict=True)):
-        v_c, tokens = batch.features["pooled"][row].float(), batch.features[settings.tokens][row].float()
+        v_c = batch.features["pooled"][row].float()
+        tokens = batch.features[settings.tokens][row].float()
         tokens = tokens.view(-1, tokens.shape[-1])
-        v_a, v_o = (
-            compute_attention(head.attend_attr, v_c, tokens),
-            compute_attention(head.attend_obj, v_c, tokens),
-        )  # (1)
+        v_a = compute_attention(head.attend_attr, v_c, tokens)
+        v_o = compute_attention(head.attend_obj, v_c, tokens)  # (1)
         p_o = compute_logits(v_o, [[*prefix, w] for w in words["objs"]]).softmax(0)  # (2)
         w_fo = sum(p_o[i] * words["objs"][i] for i in p_o.argsort(descending=True)[: settings.k]).detach()
         hint = (1 - settings.r_k) * generic + settings.r_k * w_fo  # (3)
@@ -73,7 +75,8 @@ def compute_reference(head, batch, clip, candidates=None):
         sim = compute_logits(
             mixed, [[*words["pair_prefix"], words["pair_attrs"][i], words["pair_objs"][j]] for i, j in seen]
         )
-        p_c, target = sim.softmax(0), seen.index((a, o))  # (6)
+        p_c = sim.softmax(0)
+        target = seen.index((a, o))  # (6)
         attr_negatives = [(p_a[i], n) for n, (i, j) in enumerate(seen) if j == o and i != a]  # (7)
         obj_negatives = [(p_o[j], n) for n, (i, j) in enumerate(seen) if i == a and j != o]  # (8)
         for kind, negatives in enumerate((attr_negatives, obj_negatives)):
@@ -137,7 +140,8 @@ def test_approximate_hints_are_exact_in_their_limits(build_head, hints):
     logits = []
     for form in (hints, "exact"):
         head, batch = build_head(hints=form)
-        tables, log_obj = head._compute_word_tables(), F.one_hot(batch.obj, 3).float().log()
+        tables = head._compute_word_tables()
+        log_obj = F.one_hot(batch.obj, 3).float().log()
         images = head._embed_images(batch.features)[0]
         logits.append(head._compute_attr_logits(images, log_obj, tables["attrs"], head._seen_prompts(tables)[2:]))
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
@@ -173,6 +177,7 @@ def test_a_pair_with_no_seen_neighbour_has_no_contrastive_term(build_head):
 
 @pytest.mark.parametrize("score", ["log", "logsum"])
 def test_the_scoring_setting_does_not_affect_the_loss(build_head, score):
-    (head, batch), (other_head, _) = build_head(), build_head(score=score)
+    head, batch = build_head()
+    other_head, _ = build_head(score=score)
     assert head.scoring_settings == {"score"}
     torch.testing.assert_close(other_head.loss(batch), head.loss(batch))

@@ -22,7 +22,8 @@ from .probes import compute_probe_scores
 from .projection import project_features
 
 FOLD_COUNT = 5
-LISTED_SHARE, MIN_LISTED_COUNT = 0.1, 20
+LISTED_SHARE = 0.1
+MIN_LISTED_COUNT = 20
 """Bound the number of a column's suspects whose score is under 0.5."""
 VALUE_SEPARATOR = ";"
 
@@ -60,7 +61,8 @@ class ColumnAudit:
     added: np.ndarray
 
     def describe_suspect(self, index: int, images: np.ndarray) -> Suspect:
-        row, values = self.rows[index], self.column.values
+        row = self.rows[index]
+        values = self.column.values
         edited = {*self.column.targets[row].tolist(), int(self.added[index])} - {int(self.removed[index]), UNKNOWN}
         return Suspect(
             image=images[row],
@@ -87,17 +89,23 @@ def score_cells(logits: Tensor, is_label: Tensor, is_multi_label: bool, noise_ra
     A cell is wrong with the prior probability `noise_rate`: one value was replaced by a uniformly random one or, in a
     multi-label column, added or omitted.
     """
-    log_share, log_counts = -math.log(logits.shape[1] - 1), is_label.sum(1).log()
-    removals, additions = (-logits).masked_fill(~is_label, -torch.inf), logits.masked_fill(is_label, -torch.inf)
-    (removal_gain, removed), (addition_gain, added) = removals.max(1), additions.max(1)
-    spurious, missing = removals.logsumexp(1) + log_share, additions.logsumexp(1)
-    log_ratio, gain = spurious + missing - log_counts, removal_gain + addition_gain
+    log_share = -math.log(logits.shape[1] - 1)
+    log_counts = is_label.sum(1).log()
+    removals = (-logits).masked_fill(~is_label, -torch.inf)
+    additions = logits.masked_fill(is_label, -torch.inf)
+    removal_gain, removed = removals.max(1)
+    addition_gain, added = additions.max(1)
+    spurious = removals.logsumexp(1) + log_share
+    missing = additions.logsumexp(1)
+    log_ratio = spurious + missing - log_counts
+    gain = removal_gain + addition_gain
     if is_multi_label:
         cannot_remove = torch.where(log_counts > 0, 0.0, -torch.inf)  # A cell without a value would be unknown.
         causes = [log_ratio, spurious + cannot_remove, missing - F.softplus(log_counts)]
         log_ratio = torch.stack(causes).logsumexp(0) - math.log(len(causes))
         gain, edit = torch.stack([gain, removal_gain + cannot_remove, addition_gain]).max(0)
-        removed, added = removed.masked_fill(edit == 2, UNKNOWN), added.masked_fill(edit == 1, UNKNOWN)
+        removed = removed.masked_fill(edit == 2, UNKNOWN)
+        added = added.masked_fill(edit == 1, UNKNOWN)
     return CellScores(log_ratio + math.log(noise_rate / (1 - noise_rate)), gain, removed, added)
 
 
@@ -116,7 +124,9 @@ def audit_columns(
     cached: CachedDataset, features: Iterable[Feature], units: np.ndarray, names: Sequence[str] = ()
 ) -> list[ColumnAudit]:
     """Return the suspects of the columns `names`, or of all. Rows with equal `units` are held out together."""
-    folds, all_columns, columns = assign_folds(units, cached.keys), cached.dataset.columns, []
+    folds = assign_folds(units, cached.keys)
+    all_columns = cached.dataset.columns
+    columns = []
     for column in (column for column in all_columns if not names or column.name in names):
         if np.count_nonzero(column.count_values()) > 1 and len(np.unique(folds[column.is_known])) > 1:
             columns.append(column)

@@ -17,7 +17,8 @@ THUMBNAIL_SIZE = 192
 
 def render_audit_page(cached: CachedDataset, suspects: Sequence[tuple[int, Suspect]], card_count: int) -> str:
     """Return the page with the first `card_count` of each column's `suspects`, which are (row, suspect)."""
-    dataset, locator = cached.dataset, Locator(cached.dataset.roots)
+    dataset = cached.dataset
+    locator = Locator(cached.dataset.roots)
     by_column = {c.name: [item for item in suspects if item[1]["column"] == c.name] for c in dataset.columns}
     paths = {row: locator.find(dataset.images[row]) for items in by_column.values() for row, _ in items[:card_count]}
     thumbnails = map_images(lambda row: encode_thumbnail(paths[row], cached.keys[row], THUMBNAIL_SIZE), list(paths))

@@ -13,10 +13,15 @@ from ..data.schema import UNKNOWN
 from .probes import ProbeScores
 from .projection import BLOCK_SIZE
 
-HIDDEN_SIZE, BATCH_SIZE, EPOCH_COUNT = 64, 256, 10
-MIN_STEPS, MAX_STEPS = 40, 250
-LEARNING_RATE, SCALAR_LEARNING_RATE = 0.02, 0.1
-WEIGHT_DECAY_ROWS, MAX_WEIGHT_DECAY = 8000, 3.0
+HIDDEN_SIZE = 64
+BATCH_SIZE = 256
+EPOCH_COUNT = 10
+MIN_STEPS = 40
+MAX_STEPS = 250
+LEARNING_RATE = 0.02
+SCALAR_LEARNING_RATE = 0.1
+WEIGHT_DECAY_ROWS = 8000
+MAX_WEIGHT_DECAY = 3.0
 """The weight decay is inversely proportional to the number of known cells, and is 1 at `WEIGHT_DECAY_ROWS`."""
 MAX_NOISE_RATE = 0.1
 """Of each of the two kinds of noise. Without a bound, noise would explain a column that the images do not show."""
@@ -35,8 +40,11 @@ class LabelModel:
     def __init__(
         self, column: Column, others: Sequence[Column], probe: ProbeScores, units: np.ndarray, folds: np.ndarray
     ) -> None:
-        device, value_count, fold_count = probe.scores.device, len(column.values), int(folds.max()) + 1
-        self.column, self._generator = column, torch.Generator().manual_seed(0)
+        device = probe.scores.device
+        value_count = len(column.values)
+        fold_count = int(folds.max()) + 1
+        self.column = column
+        self._generator = torch.Generator().manual_seed(0)
         self._targets, self._units, self._folds, self._known_rows = (
             torch.from_numpy(array).to(device).long()
             for array in (column.targets, units, folds, np.flatnonzero(column.is_known))
@@ -47,7 +55,8 @@ class LabelModel:
         value_variances = (probe.basis * (covariance @ probe.basis)).sum(0).clamp(min=1e-12)
         self._skip = probe.basis * value_variances.pow(-0.25) * value_variances.sqrt().mean().rsqrt()
         variances = covariance.diagonal().clamp(min=1e-12)
-        self._scores, self._scale = scores, variances.pow(-0.25) * variances.sqrt().mean().rsqrt()
+        self._scores = scores
+        self._scale = variances.pow(-0.25) * variances.sqrt().mean().rsqrt()
         sums = scores.new_zeros(int(units.max()) + 1, scores.shape[1]).index_add_(0, self._units, scores)
         self._unit_scores = sums / torch.bincount(self._units)[:, None]
 
@@ -83,7 +92,8 @@ class LabelModel:
 
     def _compute_logits(self, rows: Tensor, folds: slice = slice(None)) -> Tensor:
         """Return [folds, rows, values]."""
-        weights, scores = {name: value[folds] for name, value in self._weights.items()}, self._scores[rows]
+        weights = {name: value[folds] for name, value in self._weights.items()}
+        scores = self._scores[rows]
         inputs = torch.cat([scores * self._scale, self._unit_scores[self._units[rows]] * self._scale], 1)
         present, indices = self._other_labels[rows].unique(return_inverse=True)
         labels = inputs.new_zeros(len(rows), len(present)).scatter_(1, indices, 1.0)[:, 1:]
@@ -92,7 +102,8 @@ class LabelModel:
         return F.gelu(hidden) @ weights["output"] + linear
 
     def _compute_loss(self, rows: Tensor) -> Tensor:
-        logits, is_label = self._compute_logits(rows), self._encode_targets(rows)
+        logits = self._compute_logits(rows)
+        is_label = self._encode_targets(rows)
         rates = MAX_NOISE_RATE * self._noise_logits.sigmoid()
         probabilities = logits.sigmoid() if self.column.is_multi_label else logits.softmax(2)
         observed = (1 - rates.sum()) * probabilities + rates @ self._noise
@@ -106,7 +117,8 @@ class LabelModel:
     @torch.enable_grad()
     def fit_labels(self) -> None:
         """Train with torch's functional AdamW, whose optimizer classes would import the compiler."""
-        parameters, known_count = [*self._weights.values(), self._noise_logits], len(self._known_rows)
+        parameters = [*self._weights.values(), self._noise_logits]
+        known_count = len(self._known_rows)
         means, squares = ([torch.zeros_like(parameter) for parameter in parameters] for _ in range(2))
         steps = [parameter.new_zeros(()) for parameter in parameters]
         step_count = int(np.clip(EPOCH_COUNT * known_count // BATCH_SIZE, MIN_STEPS, MAX_STEPS))

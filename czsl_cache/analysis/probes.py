@@ -78,7 +78,8 @@ def compute_probe_scores(features: Tensor, columns: Sequence[Column], folds: np.
         else:
             basis = torch.eye(len(column.values), device=features.device)
         products = (basis @ products).mT
-        train_grams, train_products = grams.sum(0) - grams, products.sum(0) - products
+        train_grams = grams.sum(0) - grams
+        train_products = products.sum(0) - products
         # The first fold's squared error, less a constant, selects the penalty.
         trials = [_solve_ridge(train_grams[0], train_products[0], factor * variance) for factor in PENALTIES]
         errors = [float((weights * (grams[0] @ weights - 2 * products[0])).sum()) for weights in trials]

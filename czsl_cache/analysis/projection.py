@@ -12,7 +12,8 @@ from ..runtime.logging import track_progress
 BLOCK_SIZE = 2048
 SAMPLE_SIZE = 4096
 """The number of rows on which the principal components are estimated."""
-VECTOR_RANK, TOTAL_RANK = 128, 1024
+VECTOR_RANK = 128
+TOTAL_RANK = 1024
 
 
 def _load_vectors(tables: Sequence[FeatureTable], rows: np.ndarray) -> list[Tensor]:

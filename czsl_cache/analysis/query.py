@@ -85,7 +85,8 @@ class QueryParser:
         self._stems |= {word: self._stems.get(word, word) for word in words}  # A plural stands for both numbers.
         self._phrases = defaultdict[frozenset[str], list[_Entry]](list)
         for index, value, label in labels:
-            whole, name = _split_words(label), _split_words(columns[index].name)
+            whole = _split_words(label)
+            name = _split_words(columns[index].name)
             for phrase in [whole, *(part for part in _iterate_label_parts(label) if set(part) - _STOP_WORDS)]:
                 for variant in (phrase, phrase + name) if phrase else ():  # "leather insole" names its column.
                     entry = _Entry(index, value, set(phrase) == set(whole), frozenset(variant))
@@ -98,7 +99,8 @@ class QueryParser:
 
     def _find_matches(self, words: Sequence[str]) -> list[_Match]:
         """An object covers its kinds. An attribute does so only if no label is the whole phrase."""
-        matches, all_entries = [], self._phrases.get(self._get_key(words), [])
+        matches = []
+        all_entries = self._phrases.get(self._get_key(words), [])
         for column in {entry.column for entry in all_entries}:
             entries = [entry for entry in all_entries if entry.column == column]
             if len({entry.words == set(words) for entry in entries if entry.is_whole}) > 1:  # Both `Flat` and `Flats`.
@@ -112,11 +114,15 @@ class QueryParser:
 
     def parse_query(self, text: str) -> ParsedQuery:
         """Match the longest phrases from the end of `text`, where English has the noun."""
-        words, terms, unknown_words, conjunction = _split_words(text), list[Term](), list[str](), ""
+        words = _split_words(text)
+        terms: list[Term] = []
+        unknown_words: list[str] = []
+        conjunction = ""
         while words:
             lengths = range(min(len(words), self._max_length), 0, -1)
             length, matches = next(((n, m) for n in lengths if (m := self._find_matches(words[-n:]))), (1, []))
-            words, phrase = words[:-length], words[-length:]
+            phrase = words[-length:]
+            words = words[:-length]
             previous = next((index for index in reversed(range(len(words))) if words[index] not in _STOP_WORDS), None)
             if matches and previous is not None and words[previous] in _NEGATIONS:
                 terms.append(Term(matches[0].column, matches[0].values, is_negated=True))
@@ -134,7 +140,8 @@ class QueryParser:
         """
         indices = {term.column: index for index, term in enumerate(terms) if not term.is_negated}
         for match in matches:
-            index, is_multi_label = indices.get(match.column), self._columns[match.column].is_multi_label
+            index = indices.get(match.column)
+            is_multi_label = self._columns[match.column].is_multi_label
             if index is None or (is_multi_label and conjunction != "or"):
                 terms.append(Term(match.column, match.values))
                 return True

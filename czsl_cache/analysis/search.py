@@ -43,11 +43,14 @@ class ImageSearch:
     """The search index of one run on one data set. The text tower and the image tower load on first use."""
 
     def __init__(self, run: Run, cached: CachedDataset, trust_code: bool = False) -> None:
-        self._run, self._cached, self._trust_code = run, cached, trust_code
+        self._run = run
+        self._cached = cached
+        self._trust_code = trust_code
         head_class, settings = load_head_class(run, trust_code)
         self._has_pooled_input = any(feature.kind == "pooled" for feature in head_class.features(settings))
         self._index = load_search_index(run, cached, lambda: load_final_model(run, cached.device, trust_code))
-        self._columns, labels = TagModel.read(run).columns, run.labels[0]
+        self._columns = TagModel.read(run).columns
+        labels = run.labels[0]
         self._offsets = np.cumsum([0, *(len(column.values) for column in self._columns)])
         rows = slice(None) if (run.directory / REFIT_FILE).exists() else labels.get_all_rows(TRAIN)
         trained = [np.flatnonzero(column.count_values(rows)).tolist() for column in labels.columns]
@@ -75,11 +78,14 @@ class ImageSearch:
         if isinstance(query, str) and not _is_image_path(query):
             scores, method, terms = self._score_text(query)
         else:
-            scores, method, terms = self._compute_cosines(self._encode_image(query)), "image", []
+            scores = self._compute_cosines(self._encode_image(query))
+            method = "image"
+            terms = []
         # Only the rows that reach the cut-off are sorted. Ties keep the data set's order.
         rows = (scores >= scores.topk(min(int(top), len(scores))).values[-1]).nonzero()[:, 0]
         rows = rows[scores[rows].argsort(descending=True, stable=True)[:top]]
-        results, labels = [], list(map(self._format_term, terms))
+        results = []
+        labels = list(map(self._format_term, terms))
         for row, score in zip(rows.tolist(), scores[rows].tolist(), strict=True):
             results.append(SearchResult(image=self._cached.dataset.images[row], score=score, method=method))
             if labels:
@@ -108,8 +114,10 @@ class ImageSearch:
 
     def _compute_cosines(self, embedding: Tensor) -> Tensor:
         """Multiply in float32 through one buffer. Allocating each block can cost more than the product does."""
-        embedding, embeddings = embedding.float().cpu(), self._index.embeddings
-        buffer, cosines = torch.empty(_BLOCK_SIZE, len(embedding)), torch.empty(len(embeddings))
+        embedding = embedding.float().cpu()
+        embeddings = self._index.embeddings
+        buffer = torch.empty(_BLOCK_SIZE, len(embedding))
+        cosines = torch.empty(len(embeddings))
         for block, output in zip(embeddings.split(_BLOCK_SIZE), cosines.split(_BLOCK_SIZE), strict=True):
             torch.mv(buffer[: len(block)].copy_(block), embedding.detach(), out=output)
         return cosines

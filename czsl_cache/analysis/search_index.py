@@ -35,10 +35,12 @@ class SearchIndex(NamedTuple):
 
 
 def _compute_rows(run: Run, model: FinalModel, cached: CachedDataset, rows: np.ndarray) -> SearchIndex:
-    head, candidates = model.head, model.head.vocabulary.candidates()
+    head = model.head
+    candidates = model.head.vocabulary.candidates()
     cached.require_features(head.features(head.settings), rows)
     load_pair_features(head, model.weights_path)
-    scorer, load_features = TagScorer.create(head, run, candidates, model.mask), create_feature_loader(cached, head)
+    scorer = TagScorer.create(head, run, candidates, model.mask)
+    load_features = create_feature_loader(cached, head)
     widths = sum(len(column.values) for column in scorer.columns), pool_features(head, load_features(rows[:1])).shape[1]
     index = SearchIndex(*(torch.empty(len(rows), width, dtype=torch.float16) for width in widths))
     block_size = get_block_size(len(candidates))
@@ -59,8 +61,10 @@ def load_search_index(run: Run, cached: CachedDataset, load_model: Callable[[], 
     paths = (run.directory / name for name in (RECORD_FILE, WEIGHTS_FILE, REFIT_FILE))
     digests = [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in paths if path.exists()]
     name = f"search-{compute_short_digest([digests, cached.dataset.source])}.safetensors"
-    path, keys = cached.store.directory / DERIVED_DIRECTORY / name, cached.keys.astype(KEY_DTYPE)
-    parts, stored_keys = list[SearchIndex](), keys[:0]
+    path = cached.store.directory / DERIVED_DIRECTORY / name
+    keys = cached.keys.astype(KEY_DTYPE)
+    parts: list[SearchIndex] = []
+    stored_keys = keys[:0]
     with suppress(DamagedFileError):
         tensors = read_tensors(path)[0]
         stored_keys = tensors.pop("keys").numpy().view(KEY_DTYPE)

@@ -39,7 +39,8 @@ def open_audit_features(
     data: PathLike, backbone: PathLike | None, folders: Folders, device: torch.device
 ) -> tuple[CachedDataset, set[Feature]]:
     """Return all readable rows of `data` joined to the store that `train` would select, and the features to read."""
-    (dataset, keys, _), errors = load_readable_rows(str(data), folders), []
+    dataset, keys, _ = load_readable_rows(str(data), folders)
+    errors = []
     for settings in ({"best_patch": False} | changes for changes in _AUDIT_SETTINGS):
         recipe = Recipe(backbone=str(backbone) if backbone else None, settings=settings)
         try:
@@ -83,11 +84,13 @@ def audit(
         UserError: An argument is invalid, features are not cached, or `out` has other content.
         RunError: `out` cannot be written.
     """
-    folders, top = folders or Folders(), None if top is None else validate_integer("top", top, 1)
+    folders = folders or Folders()
+    top = None if top is None else validate_integer("top", top, 1)
     if out and Path(out).suffix.lower() not in (".csv", ".html", ".htm"):
         raise UserError(f"{format_parameter('out')} must end in .csv or .html; got {out}.")
     cached, features = open_audit_features(data, backbone, folders, select_device(device))
-    dataset, names = cached.dataset, []
+    dataset = cached.dataset
+    names = []
     available = {normalize_label(column.name): column.name for column in dataset.columns}
     for name in convert_names(columns):
         if normalize_label(name) not in available:
@@ -136,7 +139,8 @@ def load_search(
     Raises:
         UserError: `run` is not a finished run or contains untrusted code, or features are not cached.
     """
-    folders, finished_run = folders or Folders(), load_finished_runs(Path(run))[0]
+    folders = folders or Folders()
+    finished_run = load_finished_runs(Path(run))[0]
     dataset, keys, _ = load_readable_rows(str(data), folders)
     store = open_run_store(finished_run, dataset, folders.cache, trust_code)
     search = ImageSearch(finished_run, CachedDataset(dataset, keys, store, select_device(device)), trust_code)

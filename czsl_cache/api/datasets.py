@@ -52,7 +52,9 @@ def init_data(
         UserError: An argument is invalid, a column does not exist, no row has an image, or `out` has other content.
         RunError: `out` cannot be written.
     """
-    source, out, attr_names = Path(source).expanduser(), Path(out).expanduser(), convert_names(attr_columns)
+    source = Path(source).expanduser()
+    out = Path(out).expanduser()
+    attr_names = convert_names(attr_columns)
     image_directory = Path(images).expanduser() if images else source.parent
     columns = {"image_column": image_column, "obj_column": obj_column, "attr_columns": attr_names}
     options = columns | {"group_column": group_column, "set_column": set_column, "sheet": sheet, "encoding": encoding}

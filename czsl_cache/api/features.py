@@ -47,8 +47,11 @@ def extract(
         UserError: An argument or the data set is invalid, or an image is unreadable.
         RunError: The cache cannot be written.
     """
-    folders, precision = folders or Folders(), validate_choice("precision", precision, PRECISIONS)
-    dataset, torch_device, requirements = load_dataset(data, folders.data), select_device(device), convert_names(needs)
+    folders = folders or Folders()
+    precision = validate_choice("precision", precision, PRECISIONS)
+    dataset = load_dataset(data, folders.data)
+    torch_device = select_device(device)
+    requirements = convert_names(needs)
     names = convert_names(backbone) or get_default_backbones(requirements)
     backbones = [load_backbone(name) for name in dict.fromkeys(names)]
     requests = list(zip(backbones, get_required_features(backbones, requirements), strict=True))
@@ -74,7 +77,8 @@ def read_features(
     Raises:
         UserError: The data set is invalid, or the feature is not cached for every image.
     """
-    folders, name = folders or Folders(), canonicalize_name(str(backbone))
+    folders = folders or Folders()
+    name = canonicalize_name(str(backbone))
     features = [Feature(view, kind)] if view else [Feature("crop", kind), Feature("aspect", kind)]
     dataset, keys = load_labelled_keys(str(data), folders)
     for feature, store in product(features, [store for store in list_stores(folders.cache) if store.has_name(name)]):

@@ -53,7 +53,8 @@ def evaluate(
         RunError: `scores` cannot be written.
     """
     split = None if split is None else validate_choice("split", split, SCORED_SPLITS)
-    world, topk = validate_choice("world", world, WORLDS), validate_integer("topk", topk, *TOPK_RANGE)
+    world = validate_choice("world", world, WORLDS)
+    topk = validate_integer("topk", topk, *TOPK_RANGE)
     result = evaluate_runs(
         Path(run), folders or Folders(), select_device(device), data=None if data is None else str(data), split=split,
         world=world, topk=topk, settings=dict(settings or {}), scores=convert_path(scores), overwrite=overwrite,

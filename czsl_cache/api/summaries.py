@@ -71,7 +71,8 @@ def compare(
     Raises:
         UserError: An argument is invalid, a run was not scored on `split` in `world`, or the runs share no image.
     """
-    split, world = validate_choice("split", split, SCORED_SPLITS), validate_choice("world", world, WORLDS)
+    split = validate_choice("split", split, SCORED_SPLITS)
+    world = validate_choice("world", world, WORLDS)
     over = validate_choice("over", over, arguments.RESAMPLING_UNITS)
     samples = arguments.validate_integer("samples", samples, *arguments.SAMPLES_RANGE)
     directories = [Path(directory) for directory in (first, second, *others) if directory is not None]
@@ -106,7 +107,8 @@ def report(
     """
     from ..experiments.report.page import render_report
 
-    split, world = split and validate_choice("split", split, SCORED_SPLITS), validate_choice("world", world, WORLDS)
+    split = split and validate_choice("split", split, SCORED_SPLITS)
+    world = validate_choice("world", world, WORLDS)
     if not (directories := list(map(Path, arguments.convert_names(runs)))):
         raise UserError(f"{format_parameter('runs')} must name at least one run or sweep.")
     page = render_report(directories, split, world, folders or Folders())

@@ -65,7 +65,8 @@ def train(
         UserError: An argument or setting is invalid, features are not cached, or `out` contains another run.
         RunError: Training diverged, or the run cannot be written.
     """
-    folders, options = folders or Folders(), TrainOptions(resume, test, refit, tensorboard)
+    folders = folders or Folders()
+    options = TrainOptions(resume, test, refit, tensorboard)
     recipe = Recipe.read(convert_path(config), settings, seeds=seeds, **_name_inputs(head, data, backbone))
     cached = open_cached_dataset(recipe, folders, select_device(device))
     return attach_formatter(train_recipe(recipe, cached, folders.runs, convert_path(out), options), format_training)

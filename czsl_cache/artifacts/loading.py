@@ -113,7 +113,8 @@ def restore_run(
     run: Run, cache_directory: Path, device: torch.device, trust_code: bool = False
 ) -> tuple[CachedDataset, Head, np.ndarray | None]:
     """Return the run's labels joined to the store that it was trained on, its head, and its feasibility mask."""
-    (head_class, settings), (dataset, keys) = load_head_class(run, trust_code), run.labels
+    head_class, settings = load_head_class(run, trust_code)
+    dataset, keys = run.labels
     store = open_run_store(run, dataset, cache_directory, trust_code)
     cached = CachedDataset(dataset, keys, store, device)
     head = build_head(

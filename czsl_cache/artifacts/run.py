@@ -81,7 +81,8 @@ class Run:
     @cached_property
     def labels(self) -> tuple[Dataset, np.ndarray]:
         """The data set as it was trained on, and its images' content keys."""
-        arrays, data = read_arrays(self.directory / LABELS_FILE), self.record.data
+        arrays = read_arrays(self.directory / LABELS_FILE)
+        data = self.record.data
         schemas = json.loads(arrays["columns"].tobytes()) if "columns" in arrays else []
         groups = json.loads(arrays["groups"].tobytes()) if "groups" in arrays else None
         dataset = Dataset(
@@ -109,7 +110,8 @@ class Run:
 
     def load_outcomes(self, split: str, world: str) -> Outcomes:
         """Return the stored outcomes in the run's score form. Raise `UserError` if they were not scored."""
-        prefix, arrays = f"{split}/{world}/", read_arrays(self.directory / OUTCOMES_FILE)
+        prefix = f"{split}/{world}/"
+        arrays = read_arrays(self.directory / OUTCOMES_FILE)
         if not (arrays := {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}):
             raise UserError(
                 f"{self.directory} was not scored on {split} in the {world} world. "

@@ -27,7 +27,8 @@ _VERSIONED_PACKAGES = ("czsl-cache", "torch", "numpy", "open_clip_torch", "timm"
 
 def allocate_run_directory(runs_directory: Path, name: str, resume: bool) -> Path:
     """Create a directory `name`, numbered if it exists. With `resume`, return the latest such directory."""
-    number, directory = 1, runs_directory / name
+    number = 1
+    directory = runs_directory / name
     runs_directory.mkdir(parents=True, exist_ok=True)
     while True:
         next_directory = runs_directory / f"{name}-{number + 1}"
@@ -36,7 +37,8 @@ def allocate_run_directory(runs_directory: Path, name: str, resume: bool) -> Pat
         try:
             directory.mkdir()
         except FileExistsError:
-            number, directory = number + 1, next_directory
+            number = number + 1
+            directory = next_directory
         else:
             return directory
 
@@ -63,7 +65,8 @@ def compute_labels_digest(cached: CachedDataset) -> str:
 
 def define_run(recipe: Recipe, settings: Settings, cached: CachedDataset) -> dict[str, object]:
     """Return everything that determines a run's result, except its seed."""
-    head, labels = identify_head(recipe.head), compute_labels_digest(cached)
+    head = identify_head(recipe.head)
+    labels = compute_labels_digest(cached)
     return {"head": head, "settings": settings.model_dump(), "labels": labels, "cache": cached.store.id}
 
 
@@ -85,7 +88,8 @@ def open_run(
     recipe: Recipe, settings: Settings, cached: CachedDataset, seed: int, directory: Path, resume: bool
 ) -> Run:
     """Create a run in the empty `directory` or, with `resume`, return the run that it contains."""
-    definition, out = define_run(recipe, settings, cached) | {"seed": seed}, format_parameter("out")
+    definition = define_run(recipe, settings, cached) | {"seed": seed}
+    out = format_parameter("out")
     if (directory / RECORD_FILE).exists():
         if not resume:
             raise UserError(f"{directory} contains a run. Pass {format_parameter('resume', True)}, or another {out}.")
@@ -94,7 +98,8 @@ def open_run(
         return run
     if any(not path.name.startswith(".") for path in directory.iterdir()):
         raise UserError(f"{directory} is not empty. Pass a new directory as {out}.")
-    dataset, roots = cached.dataset, list(map(str, cached.dataset.roots))
+    dataset = cached.dataset
+    roots = list(map(str, cached.dataset.roots))
     record = RunRecord(
         head=get_recorded_head_name(recipe.head),
         seed=seed,
@@ -115,7 +120,8 @@ def open_run(
 def create_resolved_recipe(head: str, settings: Settings, cached: CachedDataset, seeds: list[int]) -> Recipe:
     """Return a recipe that names every setting, the data set and the store."""
     store = None if settings.trains_backbone else cached.store.id
-    data, backbone = cached.dataset.source, cached.backbone_name
+    data = cached.dataset.source
+    backbone = cached.backbone_name
     # An optional setting is kept if it was set, because a backbone may replace its default.
     values = settings.model_dump()
     values |= {name: value for name, value in settings if name in settings.model_fields_set - values.keys()}

@@ -65,7 +65,8 @@ class Backbone(ABC):
             self.set_layout(layout, is_resizable(network))
 
     def set_layout(self, layout: TokenLayout, has_aspect_view: bool) -> None:
-        self.layout, self.shapes = layout, self.shapes | layout.get_shapes()
+        self.layout = layout
+        self.shapes = self.shapes | layout.get_shapes()
         self.batch_size = 64 if self.shapes["tokens"][0] < 100 else 8
         self.float32_kinds = frozenset({"tokens"})  # With ViT-L/14, their cosine to float32 can fall to 0.997.
         if has_aspect_view:

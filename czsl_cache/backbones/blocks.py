@@ -31,7 +31,8 @@ class FrozenLinear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = weight.shape
         if (input_scale, output_scale) != (1, 1):
-            weight, bias = (weight * output_scale).div_(input_scale), None if bias is None else bias * output_scale
+            weight = (weight * output_scale).div_(input_scale)
+            bias = None if bias is None else bias * output_scale
         self.register_buffer("weight", weight.detach().to(device, dtype), persistent=False)
         self.register_buffer("bias", None if bias is None else bias.detach().to(device, dtype), persistent=False)
         self._packed = PackedLinear(self.weight, self.bias)
@@ -81,7 +82,8 @@ class Block(nn.Module):
         eps: float,
     ) -> None:
         def create_linear(name: str, **scales: float) -> FrozenLinear:
-            weight, bias = weights[f"{prefix}{name}weight"], weights[f"{prefix}{name}bias"]
+            weight = weights[f"{prefix}{name}weight"]
+            bias = weights[f"{prefix}{name}bias"]
             return FrozenLinear(weight, bias, device, dtype, **scales)
 
         super().__init__()
@@ -89,7 +91,8 @@ class Block(nn.Module):
         scale = _QUICK_GELU_SCALE if activation == "swish" else 1.0
         self.activation: Activation = activation
         self.norm_1, self.norm_2 = (FrozenLayerNorm(weights, prefix + name, device, eps) for name in ("ln_1", "ln_2"))
-        self.qkv, self.out = create_linear("attn.in_proj_"), create_linear("attn.out_proj.")
+        self.qkv = create_linear("attn.in_proj_")
+        self.out = create_linear("attn.out_proj.")
         self.up = create_linear("mlp.c_fc.", output_scale=scale)
         self.down = create_linear("mlp.c_proj.", input_scale=scale)
 
@@ -100,7 +103,8 @@ class Block(nn.Module):
         """
         attended = attend(self.qkv(self.norm_1(x)))
         if output_rows is not None:
-            x, attended = x.index_select(0, output_rows), attended.index_select(0, output_rows)
+            x = x.index_select(0, output_rows)
+            attended = attended.index_select(0, output_rows)
         x = self.out(attended).float().add_(x)
         return self.down(self.up(self.norm_2(x), self.activation)).float().add_(x)
 

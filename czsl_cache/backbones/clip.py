@@ -56,7 +56,8 @@ def load(name: str, spec: str) -> "Clip":
 
     model, _, tag = spec.partition("/")
     if spec.startswith(("hf-hub:", "local-dir:")):  # These name the architecture and the weights.
-        model, tag = spec, ""
+        model = spec
+        tag = ""
     elif not tag:
         raise UserError(f"'{name}' names no weights. Write open_clip:MODEL/TAG, as in ViT-B-32/openai.")
     with report_load_errors(name), SkipInitialisation():
@@ -67,7 +68,8 @@ def load(name: str, spec: str) -> "Clip":
         create = partial(open_clip.create_model_from_pretrained, model, tag or None, return_transform=False)
         network = create(force_quick_gelu=quick_gelu)
         if not quick_gelu and _has_openai_weights(network):
-            network, quick_gelu = create(force_quick_gelu=True), True
+            network = create(force_quick_gelu=True)
+            quick_gelu = True
     with refuse_unsupported(name):
         return Clip(name, network, config | {"quick_gelu": quick_gelu}, get_local_directory(spec))
 
@@ -93,13 +95,17 @@ class Clip(Backbone):
     def __init__(self, name: str, network: Any, config: dict[str, Any], directory: Path | None = None) -> None:
         """`directory` is that of a local model, which may have its tokenizer."""
         self._directory = directory
-        self.name, self.network, self.config = name, network.eval().requires_grad_(False), config
+        self.name = name
+        self.network = network.eval().requires_grad_(False)
+        self.config = config
         self.architecture = {"quick_gelu": config["quick_gelu"]}
-        self.has_text, self.has_fixed_text = has_standard_text_tower(config), has_siglip_text_tower(config)
+        self.has_text = has_standard_text_tower(config)
+        self.has_fixed_text = has_siglip_text_tower(config)
         if self.has_fixed_text:
             self.config = config | {"scale": float(network.logit_scale.exp())}
         library_config = network.visual.preprocess_cfg
-        size, mode = normalize_size(library_config["size"]), library_config["resize_mode"]
+        size = normalize_size(library_config["size"])
+        mode = library_config["resize_mode"]
         interpolation = "bilinear" if library_config["interpolation"] == "bilinear" else "bicubic"
         fill = (library_config["fill_color"] if mode == "longest" else 0,) * 3
         self.preprocess = Preprocess(

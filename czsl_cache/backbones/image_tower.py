@@ -27,7 +27,8 @@ class ImageTower(nn.Module):
         dtype: torch.dtype,
     ) -> None:
         super().__init__()
-        self.layout, head_count = layout, layout.width // config["vision_cfg"].get("head_width", 64)
+        self.layout = layout
+        head_count = layout.width // config["vision_cfg"].get("head_width", 64)
         self._attend = partial(compute_attention, head_count=head_count)
         # Rounding this first product would cause three quarters of half precision's error.
         kernel = weights["conv1.weight"].permute(0, 2, 3, 1).flatten(1)

@@ -45,9 +45,13 @@ def find_token_layout(network: Any, shape: tuple[int, int]) -> TokenLayout | Non
     from timm.models import Beit, Eva, VisionTransformer
 
     if hasattr(network, "positional_embedding") and hasattr(network, "conv1"):  # open_clip's own class.
-        stem, depth, prefix_count = network.conv1, len(network.transformer.resblocks), 1
+        stem = network.conv1
+        depth = len(network.transformer.resblocks)
+        prefix_count = 1
     elif isinstance(network, VisionTransformer | Eva | Beit):
-        stem, depth, prefix_count = network.patch_embed.proj, len(network.blocks), network.num_prefix_tokens
+        stem = network.patch_embed.proj
+        depth = len(network.blocks)
+        prefix_count = network.num_prefix_tokens
     else:
         return None
     if not (isinstance(stem, nn.Conv2d) and stem.in_channels == 3 and len({*stem.kernel_size, *stem.stride}) == 1):
@@ -68,7 +72,8 @@ def resize_network(network: Any, layout: TokenLayout, grid: tuple[int, int]) -> 
     else:
         positions = layout.resample_positions(network.positional_embedding, grid)
         network.positional_embedding = nn.Parameter(positions, requires_grad=False)
-        network.image_size, network.grid_size = size, grid
+        network.image_size = size
+        network.grid_size = grid
 
 
 class LibraryTower(nn.Module):
@@ -83,8 +88,11 @@ class LibraryTower(nn.Module):
         head: nn.Module | None = None,
     ) -> None:
         super().__init__()
-        self.layout, self._device, self._dtype = layout, device, dtype
-        self._copy_network, self._resized = partial(copy_modules, network), dict[tuple[int, int], Any]()
+        self.layout = layout
+        self._device = device
+        self._dtype = dtype
+        self._copy_network = partial(copy_modules, network)
+        self._resized: dict[tuple[int, int], Any] = {}
         self._is_timm = hasattr(network, "forward_head")
         self._head = copy_modules(head or nn.Identity(), device)
         blocks = copy_modules(network.get_submodule(self._blocks_name))
@@ -127,7 +135,8 @@ class LibraryTower(nn.Module):
         if self._is_timm:
             pooled = self._head(network.forward_head(tokens.float()))
         else:
-            pooled, tokens = result["image_features"], outputs[-1]
+            pooled = result["image_features"]
+            tokens = outputs[-1]
             if network.attn_pool is None:
                 tokens = network.ln_post(tokens)
         features = layout.summarize_blocks(zip(indices, outputs, strict=True), kinds)

@@ -52,7 +52,9 @@ def load_backbone(name: str) -> Backbone:
     """
     if (Path(name) / TUNED_WEIGHTS_FILE).is_file():
         return load_tuned_backbone(Path(name) / TUNED_WEIGHTS_FILE)
-    name, families, names = canonicalize_name(name), _import_families(), get_short_names()
+    name = canonicalize_name(name)
+    families = _import_families()
+    names = get_short_names()
     if match := _SIZE_SUFFIX.fullmatch(name):
         resized = load_backbone(match[1])
         resized.set_input_size(int(match[2]))

@@ -92,11 +92,16 @@ class RestoredClip(Clip):
         directory: Path | None,
     ) -> None:
         self._directory = directory
-        self.name, self._checkpoint, self.architecture = name, checkpoint, identity["architecture"]
-        self.has_text, self.has_fixed_text = has_standard_text_tower(config), has_siglip_text_tower(config)
+        self.name = name
+        self._checkpoint = checkpoint
+        self.architecture = identity["architecture"]
+        self.has_text = has_standard_text_tower(config)
+        self.has_fixed_text = has_siglip_text_tower(config)
         self.config = config | self.architecture | {"scale": float(checkpoint.read_tensor("logit_scale").exp())}
-        self.preprocess, self.identity = Preprocess.from_identity(identity["preprocess"]), dict(identity)
-        self.shapes, self.has_image_tower = {"pooled": (config["embed_dim"],)}, has_standard_image_tower(config)
+        self.preprocess = Preprocess.from_identity(identity["preprocess"])
+        self.identity = dict(identity)
+        self.shapes = {"pooled": (config["embed_dim"],)}
+        self.has_image_tower = has_standard_image_tower(config)
         if self.has_image_tower:
             width, _, patch_size, _ = checkpoint.entries["visual.conv1.weight"]["shape"]
             rows, columns = (side // patch_size for side in self.preprocess.shape)
@@ -110,7 +115,8 @@ class RestoredClip(Clip):
         """The library's model with only its image tower."""
         import open_clip
 
-        config, weights = self.config, LazyStateDict(self._checkpoint, "visual.")
+        config = self.config
+        weights = LazyStateDict(self._checkpoint, "visual.")
         with SkipInitialisation():
             network = open_clip.CLIP(
                 config["embed_dim"], config["vision_cfg"], _EMPTY_TEXT_CONFIG, config["quick_gelu"]
@@ -146,7 +152,9 @@ class _LazyTextTower(TextTower):
     def __init__(
         self, weights: Mapping[str, Tensor], config: Mapping[str, Any], device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.device, self.dtype, self.scale = device, dtype, config["scale"]
+        self.device = device
+        self.dtype = dtype
+        self.scale = config["scale"]
         self._arguments = weights, config, device, dtype
 
     def __getattr__(self, name: str) -> Any:

@@ -57,11 +57,15 @@ class Timm(Backbone):
     def __init__(self, name: str, spec: str, network: Any, tuned: bool = False) -> None:
         from timm.data.config import resolve_model_data_config
 
-        self.name, self.spec, self.tuned = name, spec, tuned
+        self.name = name
+        self.spec = spec
+        self.tuned = tuned
         self.network = network.eval().requires_grad_(False)
         self.architecture = network.pretrained_cfg["architecture"]
         self._data_config = config = resolve_model_data_config(network)
-        size, mean, mode = config["input_size"][1:], tuple(config["mean"]), _RESIZE_MODES[config["crop_mode"]]
+        size = config["input_size"][1:]
+        mean = tuple(config["mean"])
+        mode = _RESIZE_MODES[config["crop_mode"]]
         resize = normalize_size([int(side / config["crop_pct"]) for side in size])
         fill = tuple(round(255 * value) * (mode == "longest") for value in mean)
         self.preprocess = Preprocess(

@@ -42,7 +42,8 @@ class TokenLayout(NamedTuple):
 
         `layers` has the class token, if there is one, and the patches' mean; `spread` has their standard deviation.
         """
-        layers, spread = [], []
+        layers = []
+        spread = []
         for index, tokens in outputs:
             if index in self.summarized_blocks and ("layers" in kinds or "spread" in kinds):
                 patches = tokens[:, self.prefix_count :].float()
@@ -57,7 +58,8 @@ class TokenLayout(NamedTuple):
 
         `tokens` has one shape for all views, so another grid than the backbone's own is resampled.
         """
-        features, patches = {}, tokens[:, self.prefix_count :].float().unflatten(1, grid).permute(0, 3, 1, 2)
+        features = {}
+        patches = tokens[:, self.prefix_count :].float().unflatten(1, grid).permute(0, 3, 1, 2)
         if "grid" in kinds:
             features["grid"] = F.adaptive_avg_pool2d(patches, GRID_SIZE).flatten(2).mT
         if "tokens" in kinds:

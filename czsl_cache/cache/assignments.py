@@ -66,12 +66,14 @@ def _look_up_splits(hashes: np.ndarray, values: np.ndarray, queries: np.ndarray)
 
 def _find_related_record(directory: Path, variant: str, key_hashes: np.ndarray) -> SplitRecord | None:
     """Return the record of a moved or copied label file that shares the most images, if over half of them."""
-    best, best_count = None, len(key_hashes) // 2
+    best = None
+    best_count = len(key_hashes) // 2
     for path in sorted(directory.glob(f"*-{variant}.npz"), key=lambda path: -path.stat().st_mtime_ns):
         record = read_split_record(path)
         count = int(np.isin(key_hashes, record.key_hashes).sum())
         if count > max(best_count, len(record.key_hashes) // 2):
-            best, best_count = record, count
+            best = record
+            best_count = count
     return best
 
 
@@ -102,10 +104,12 @@ def make_stable_split(
     if record and record.input_digest == input_digest:
         return dataset.with_split(record.split[: len(dataset)])
 
-    names, row_pairs = dataset.images.tolist(), splits.get_contained_pairs(dataset)
+    names = dataset.images.tolist()
+    row_pairs = splits.get_contained_pairs(dataset)
     pairs = np.setdiff1d(row_pairs, [UNKNOWN])
     key_hashes = splits.hash_texts(key or name for key, name in zip(keys.astype(str).tolist(), names, strict=True))
-    name_hashes, pair_hashes = splits.hash_texts(names), splits.hash_pairs(dataset, pairs)
+    name_hashes = splits.hash_texts(names)
+    pair_hashes = splits.hash_pairs(dataset, pairs)
     previous = None
     if record := record or _find_related_record(path.parent, variant, key_hashes):
         by_key = _look_up_splits(record.key_hashes, record.split, key_hashes)

@@ -22,7 +22,8 @@ class _FileCache[Value]:
     """Keeps the `size` most recently used values that were loaded from files, until those files change."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._values = size, dict[Hashable, Value]()
+        self._size = size
+        self._values: dict[Hashable, Value] = {}
 
     def get(self, paths: Iterable[Path], parameters: Hashable, load: Callable[[], Value]) -> Value:
         statuses = {path.absolute(): path.stat() for path in paths if path.exists()}
@@ -33,7 +34,8 @@ class _FileCache[Value]:
         return value
 
 
-_table_cache, _tower_cache = _FileCache[FeatureTable](8), _FileCache[TextEncoder](1)
+_table_cache = _FileCache[FeatureTable](8)
+_tower_cache = _FileCache[TextEncoder](1)
 
 
 @dataclass

@@ -15,7 +15,8 @@ def read_embeddings(path: Path, size: int | None = None) -> tuple[list[str], np.
     A value outside float16's range becomes infinite. Pass the rows that are used to `require_finite_rows`.
     """
     arrays = read_arrays(path, ("image", "pooled"))
-    names, pooled = arrays["image"], arrays["pooled"]
+    names = arrays["image"]
+    pooled = arrays["pooled"]
     has_valid_types = names.dtype.kind in "USiu" and pooled.dtype.kind == "f"
     if (
         not has_valid_types

@@ -35,7 +35,9 @@ def import_embeddings(path: Path, dataset: Dataset, backbone_name: str, cache: P
     Each import gets a separate store: its preprocessing is unknown, so its rows must not be mixed with others.
     """
     pooled = _align_embeddings(dataset, path)
-    name, identity, backbone = canonicalize_name(backbone_name), {}, None
+    name = canonicalize_name(backbone_name)
+    identity = {}
+    backbone = None
     if name in get_short_names() or ":" in name:
         backbone = load_backbone(name)
         identity = {"weights": backbone.identity["weights"]}
@@ -71,7 +73,8 @@ def _assign_keys(dataset: Dataset, image_index: ImageIndex, pooled: np.ndarray) 
     A key is kept across imports, so that the stores of other backbones stay valid. If images that share
     such a key get different embeddings, each gets a new key. A zero embedding marks a failed export, not a copy.
     """
-    names, keys = dataset.images.tolist(), image_index.keys.tolist()
+    names = dataset.images.tolist()
+    keys = image_index.keys.tolist()
     digests = [xxhash.xxh3_128_hexdigest(row.tobytes()) for row in pooled]
     variant_counts = Counter(key for key, _ in set(zip(keys, digests, strict=True)))
     for row, (name, key, digest) in enumerate(zip(names, keys, digests, strict=True)):

@@ -46,13 +46,15 @@ def load_labelled_keys(data: str, folders: Folders) -> tuple[Dataset, np.ndarray
             f"Leaving {copies.sum():,} images out of the metrics: {val_count:,} in val that are copies of train "
             f"images, and {test_count:,} in test that are copies of train or val images."
         )
-        dataset, keys = dataset.select_rows(~copies), keys[~copies]
+        dataset = dataset.select_rows(~copies)
+        keys = keys[~copies]
     if len(dataset) and splits.get_missing_splits(dataset):
         dataset = make_stable_split(folders.cache, dataset, keys, image_index.file_count, save=b"" not in keys)
         description = f"{splits.describe_split(dataset)}. {splits.describe_grouping(dataset)}"
         logger.info(f"{dataset.name} has no val split, so a seeded split was made: {description}")
         assigned = splits.find_assigned_rows(dataset)
-        dataset, keys = dataset.select_rows(assigned), keys[assigned]
+        dataset = dataset.select_rows(assigned)
+        keys = keys[assigned]
     return dataset, keys
 
 

@@ -93,7 +93,8 @@ def read_summary(path: Path) -> ManifestSummary:
 
     def remove_images(text: bytes) -> bytes:
         # No name can match these delimiters: its quotes are escaped, and an image's value is never an object.
-        start, end = text.find(b', "images": {'), text.rfind(b', "skipped": {')
+        start = text.find(b', "images": {')
+        end = text.rfind(b', "skipped": {')
         return text[:start] + text[end:] if 0 < start < end else text
 
     return {"embeddings": {}} | read_json(path, FORMAT, with_checksum=True, filter_bytes=remove_images)

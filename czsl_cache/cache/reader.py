@@ -24,7 +24,8 @@ class FeatureTable:
     def __init__(self, shards: list[Shard], keys: np.ndarray, device: torch.device) -> None:
         self._shard_indices, self._shard_rows = locate_keys(shards, keys)
         self.is_missing = self._shard_indices < 0
-        self._device, self._shape = device, shards[0].shape[1:] if shards else ()
+        self._device = device
+        self._shape = shards[0].shape[1:] if shards else ()
         self._arrays = {i: _map_shard(shards[i]) for i in np.unique(self._shard_indices[~self.is_missing])}
         self._resident: Tensor | None = None
         self.byte_count = 2 * len(keys) * math.prod(self._shape)
@@ -43,7 +44,9 @@ class FeatureTable:
     def _gather_rows(self, rows: np.ndarray) -> Tensor:
         assert not self.is_missing[rows].any(), "rows without features"
         values = torch.empty(len(rows), *self._shape, dtype=torch.float16)
-        shard_indices, shard_rows, output = self._shard_indices[rows], self._shard_rows[rows], values.numpy()
+        shard_indices = self._shard_indices[rows]
+        shard_rows = self._shard_rows[rows]
+        output = values.numpy()
         for index in np.unique(shard_indices):
             mask = shard_indices == index
             output[mask] = self._arrays[index][shard_rows[mask]]

@@ -32,7 +32,8 @@ def write_shard(directory: Path, keys: np.ndarray, features: np.ndarray, attribu
     buffer = io.BytesIO()
     with h5py.File(buffer, "w", alignment_threshold=1, alignment_interval=64) as file:
         file.attrs.update(attributes, format=FORMAT)
-        file["keys"], file["features"] = keys.astype(KEY_DTYPE), features.astype("<f2", copy=False)
+        file["keys"] = keys.astype(KEY_DTYPE)
+        file["features"] = features.astype("<f2", copy=False)
     content = buffer.getvalue()  # It makes no copy. A `getbuffer` view in a traceback crashes Python 3.12.1.
     write_file(path := directory / f"{len(keys)}-{xxhash.xxh3_128_hexdigest(content)}.h5", content)
     return path
@@ -49,7 +50,8 @@ def get_row_count(path: Path) -> int:
 def check_digest(path: Path) -> None:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        size, window = file.seek(0, io.SEEK_END), 1 << 26
+        size = file.seek(0, io.SEEK_END)
+        window = 1 << 26
         for start in range(0, size, window):
             with mmap.mmap(file.fileno(), min(window, size - start), access=mmap.ACCESS_READ, offset=start) as part:
                 digest.update(part)

@@ -51,7 +51,8 @@ def load_signatures(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -
     shards = open_signature_shards(cache_directory)
     shard_indices, shard_rows = locate_keys(shards, distinct_keys)
     for index in np.unique(shard_indices[shard_indices >= 0]):
-        shard, selected = shards[index], shard_indices == index
+        shard = shards[index]
+        selected = shard_indices == index
         stored = np.memmap(shard.path, "<f2", "r", shard.offset, shard.shape)
         signatures[selected] = stored[shard_rows[selected]]
 
@@ -69,7 +70,8 @@ def load_signatures(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -
 
     indices = list(paths)
     for start in range(0, len(indices), SHARD_ROW_COUNT):
-        batch, computed = indices[start : start + SHARD_ROW_COUNT], []
+        batch = indices[start : start + SHARD_ROW_COUNT]
+        computed = []
         with track_progress(f"Computing signatures ({len(indices) - start:,} remaining)", len(batch)) as advance:
             for index, signature in zip(batch, map_images(compute_for_key, batch), strict=True):
                 advance(1)
@@ -87,7 +89,8 @@ def load_signatures(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -
 def find_near_duplicates(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -> np.ndarray:
     """Return a positive cluster index for each row, which near-duplicates share, or 0 without a signature."""
     signatures = load_signatures(cache_directory, dataset, keys)
-    has_signature, clusters = ~np.isnan(signatures[:, 0]), np.zeros(len(dataset), int)
+    has_signature = ~np.isnan(signatures[:, 0])
+    clusters = np.zeros(len(dataset), int)
     clusters[has_signature] = 1 + cluster_signatures(signatures[has_signature])
     return clusters
 

@@ -45,7 +45,8 @@ for _command in (
 def reject_conflicting_options(command: click.Command, arguments: list[str]) -> None:
     """Raise `click.UsageError` if a single-valued option has two different values. Click would keep the last."""
     while isinstance(command, click.Group) and arguments and arguments[0] in command.commands:
-        command, arguments = command.commands[arguments[0]], arguments[1:]
+        command = command.commands[arguments[0]]
+        arguments = arguments[1:]
     options = [option for option in command.params if isinstance(option, click.Option) and not option.is_flag]
     collector = click.Command(
         None,

@@ -21,7 +21,8 @@ def list_features(as_json: bool, folders: Folders) -> None:
     """List each backbone's features, and the extracted data sets."""
     from ..cache.maintenance import describe_cache
 
-    document, rows = describe_cache(folders.cache), []
+    document = describe_cache(folders.cache)
+    rows = []
     for store in document["backbones"]:
         identity = [store["name"] + " (imported)" * store["imported"], store["id"]]
         for name, feature in store["features"].items():

@@ -63,7 +63,9 @@ def predict_labels(
     predictor = czsl_cache.load_run(run, device=device, trust_code=trust_code, folders=folders)
     results = predictor.iterate_predictions(**arguments, show_progress=True)
     retain_freed_memory()  # After loading, whose temporary tensors would otherwise stay resident.
-    table, image_count, novel_count = PredictionTable(predictor.column_names), 0, 0
+    table = PredictionTable(predictor.column_names)
+    image_count = 0
+    novel_count = 0
     with ExitStack() as stack:
         writers = [stack.enter_context(open_prediction_csv(output, table))] if output else []
         if as_json or not output:
@@ -71,7 +73,8 @@ def predict_labels(
                 stack.enter_context(_open_json_writer() if as_json else _open_table_writer(TerminalTable(table)))
             )
         for result in stack.enter_context(closing(results)):
-            image_count, novel_count = image_count + 1, novel_count + result["novel"]
+            image_count = image_count + 1
+            novel_count = novel_count + result["novel"]
             for write_result in writers:
                 write_result(result)
     if novel_count and not arguments["tag_novel"]:
@@ -94,7 +97,8 @@ def _open_json_writer() -> Iterator[_Writer]:
     """Print one JSON list, an element at a time. It is closed only if every image has a result."""
     from ..inference.predictor import UnreadableImagesError
 
-    print_line, previous = _create_printer(), ""
+    print_line = _create_printer()
+    previous = ""
 
     def write_result(result: "ImagePrediction") -> None:
         nonlocal previous
@@ -114,7 +118,8 @@ def _open_table_writer(table: "TerminalTable") -> Iterator[_Writer]:
     """Print the rows as a sequence of tables, each with the header. They are wrapped only on a terminal."""
     from rich.console import Console
 
-    print_line, rows = _create_printer(), list[list[object]]()
+    print_line = _create_printer()
+    rows: list[list[object]] = []
     console = Console(file=sys.stdout, width=None if sys.stdout.isatty() else 1000)
 
     def flush_rows() -> None:

@@ -11,7 +11,8 @@ _OPTIONS = {"needs": "for", "settings": "set"}
 class CommandSyntax(CallSyntax):
     def format_parameter(self, name: str, value: object) -> str:
         if isinstance(value, Folders):
-            name, value = "cache_dir", value.cache
+            name = "cache_dir"
+            value = value.cache
         option = "--" + "no-" * (value is False) + _OPTIONS.get(name, name).replace("_", "-")
         return option if value is None or isinstance(value, bool) else f"{option} {shlex.quote(str(value))}"
 

@@ -55,9 +55,11 @@ def load_dataset(
 
     `shapes` is generated if it is absent. `list_cached_images` is as for `read_described_data`.
     """
-    path, name = Path(data).expanduser(), get_builtin_name(str(data))
+    path = Path(data).expanduser()
+    name = get_builtin_name(str(data))
     if name and not has_labels_file(path):
-        path, source = get_dataset_directory(name, data_dir), name
+        path = get_dataset_directory(name, data_dir)
+        source = name
         if name == "shapes" and not has_labels_file(path):
             from .shapes import draw_shapes
 
@@ -73,7 +75,8 @@ def load_dataset(
         from .description import Description
         from .readers.described import read_described_data
 
-        description, name = Description.read(description_path), get_description_name(description_path)
+        description = Description.read(description_path)
+        name = get_description_name(description_path)
         return read_described_data(description, description_path, name, None, list_cached_images).dataset
     if path.is_dir():
         has_table = (path / LABELS_FILE).exists()

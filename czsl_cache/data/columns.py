@@ -68,6 +68,7 @@ def _sort_targets(targets: np.ndarray) -> np.ndarray:
 
 def encode_row_pairs(obj_column: Column, attr_column: Column) -> np.ndarray:
     """Return each row's pair, or UNKNOWN unless the row has exactly one value in both columns."""
-    attrs, objs = attr_column.single_targets.astype(np.int64), obj_column.single_targets
+    attrs = attr_column.single_targets.astype(np.int64)
+    objs = obj_column.single_targets
     pairs = PairEncoding(len(obj_column.values)).encode(attrs, objs)
     return np.where((attrs == UNKNOWN) | (objs == UNKNOWN), UNKNOWN, pairs)

@@ -13,7 +13,10 @@ from .columns import Column, encode_row_pairs
 from .schema import UNKNOWN, LabelSchema, Vocabulary, index_labels
 
 SPLITS = ("train", "val", "test")
-TRAIN, VAL, TEST, UNSPLIT = 0, 1, 2, -1
+TRAIN = 0
+VAL = 1
+TEST = 2
+UNSPLIT = -1
 
 
 class Row(NamedTuple):
@@ -73,7 +76,9 @@ class Dataset(LabelSchema):
         """Return a data set whose `columns` are the object column and then the attribute columns."""
         for column in columns[1:]:
             LabelSchema(column.values, columns[0].values).check_limits(f"{name}, with the column '{column.name}',")
-        attrs, objs, pair = columns[1].values, columns[0].values, encode_row_pairs(columns[0], columns[1])
+        attrs = columns[1].values
+        objs = columns[0].values
+        pair = encode_row_pairs(columns[0], columns[1])
         return cls(attrs, objs, name, source, roots, np.array(images, object), pair, split, named_columns=(*columns,))
 
     @classmethod
@@ -81,9 +86,12 @@ class Dataset(LabelSchema):
         cls, name: str, source: str, roots: tuple[Path, ...], rows: Sequence[Row], listed: Sequence[Row] = ()
     ) -> "Dataset":
         images, attr_labels, obj_labels, splits = zip(*rows, *listed, strict=True)
-        (attrs, attr), (objs, obj) = index_labels(attr_labels), index_labels(obj_labels)
+        attrs, attr = index_labels(attr_labels)
+        objs, obj = index_labels(obj_labels)
         (schema := LabelSchema(attrs, objs)).check_limits(name)
-        pair, split, count = schema.encoding.encode(attr, obj), np.array(splits, np.int8), len(rows)
+        pair = schema.encoding.encode(attr, obj)
+        split = np.array(splits, np.int8)
+        count = len(rows)
         lists = {s: np.unique(pair[count:][split[count:] == s]) for s in (TRAIN, VAL, TEST) if listed}
         names = np.array(images[:count], object)
         return cls(attrs, objs, name, source, roots, names, pair[:count], split[:count], lists)

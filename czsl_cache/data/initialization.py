@@ -46,7 +46,8 @@ def write_description(description: Description, out: Path, overwrite: bool) -> I
 
     A `group_column` or `set_column` of None is detected, and `none` disables it.
     """
-    output, table = create_description_output(out, description, overwrite), None
+    output = create_description_output(out, description, overwrite)
+    table = None
     if not description.pattern:
         disabled = {key: None for key in ("group_column", "set_column") if str(getattr(description, key)) == "none"}
         description = description.model_copy(update=disabled)

@@ -51,7 +51,8 @@ def draw_image(attr: str, obj: str, rng: np.random.Generator) -> Image.Image:
     for x, y, radius in zip(*rng.uniform(0, SIDE, (2, 7)), rng.uniform(3, 10, 7), strict=True):
         ImageDraw.Draw(image).circle((x, y), radius, tuple(_sample_colour(rng.random(), rng).astype(int)))
 
-    texture, colour = attr.split()[0], attr.split()[-1]
+    texture = attr.split()[0]
+    colour = attr.split()[-1]
     hue = HUES[colour] + rng.normal(0, 0.012) if colour in HUES else rng.random()
     fill = np.full((SIDE, SIDE, 3), _sample_colour(hue, rng))
     if texture in TEXTURES:
@@ -72,7 +73,8 @@ def draw_shapes(labels: Path, images_per_pair: int = 18) -> None:
     """Write the images, then `labels`, whose presence marks the data set as complete."""
     logger.info(f"Drawing the shapes data set in {labels.parent}")
     (labels.parent / "images").mkdir(parents=True, exist_ok=True)
-    rng, rows = np.random.default_rng(0), [("image", "attr", "obj", "set")]
+    rng = np.random.default_rng(0)
+    rows = [("image", "attr", "obj", "set")]
     for attr_index, attr in enumerate([*HUES, *TEXTURES]):
         for obj_index, obj in enumerate(OUTLINES):
             # Each attribute has one unseen pair in val and one in test.

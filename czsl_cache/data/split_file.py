@@ -81,7 +81,8 @@ def write_split_table(
 def _write_described_split(
     path: Path, out: Path, group: str | None, assign_splits: Callable[[Dataset], Dataset], overwrite: bool
 ) -> Dataset:
-    original, description_out = Description.read(path), out.with_suffix(".toml")
+    original = Description.read(path)
+    description_out = out.with_suffix(".toml")
     if out.suffix.lower() != ".csv":
         raise UserError(f"{format_parameter('out')} must be a .csv file; got {out}.")
     if group and original.pattern:
@@ -94,7 +95,8 @@ def _write_described_split(
     _check_distinct(description_out, path)
     dataset = assign_splits(dataset.with_split(np.full_like(dataset.split, UNSPLIT)))
 
-    titles, image_title = [column.name for column in dataset.columns], table.get_title(original.image_column or "image")
+    titles = [column.name for column in dataset.columns]
+    image_title = table.get_title(original.image_column or "image")
     for title in titles:
         if any(LIST_SEPARATOR in cell for cell in table.get_column(title)):
             separators[title] = [*dict.fromkeys([*separators[title], ";"])]
@@ -126,7 +128,8 @@ def _write_assigned_rows(table: Table, dataset: Dataset, set_title: str, out: Pa
 
 def _set_column(table: Table, name: str, cells: list[str]) -> Table:
     """Return `table` with the column `name` replaced, or appended if it has none."""
-    header, index = table.header, table.find_column(name)
+    header = table.header
+    index = table.find_column(name)
     if index is None:
         header, index = [*header, name], len(header)
     rows = [[*row[:index], cell, *row[index + 1 :]] for row, cell in zip(table.rows, cells, strict=True)]

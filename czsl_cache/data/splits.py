@@ -83,7 +83,8 @@ def get_contained_pairs(dataset: Dataset) -> np.ndarray:
 
     A row with several values teaches all these pairs, so it leaves train with any of them.
     """
-    objs, attrs = dataset.columns[0].targets, dataset.columns[1].targets.astype(np.int64)
+    objs = dataset.columns[0].targets
+    attrs = dataset.columns[1].targets.astype(np.int64)
     return np.where((objs == UNKNOWN) | (attrs == UNKNOWN), UNKNOWN, dataset.encoding.encode(attrs, objs))
 
 
@@ -107,7 +108,8 @@ class _RowIndex:
     """The rows that have each value of an integer array [rows, values in a row], other than UNKNOWN."""
 
     def __init__(self, values: np.ndarray) -> None:
-        rows, known_values = np.nonzero(values != UNKNOWN)[0], values[values != UNKNOWN]
+        rows = np.nonzero(values != UNKNOWN)[0]
+        known_values = values[values != UNKNOWN]
         self._rows = rows[np.argsort(known_values, kind="stable")]
         self._starts = np.concatenate([[0], np.cumsum(np.bincount(known_values))])
 
@@ -119,9 +121,13 @@ class _Splitter:
     """Moves units out of train. Rows marked in `pinned` move only if a split would otherwise lack a kind of pair."""
 
     def __init__(self, dataset: Dataset, units: np.ndarray, split: np.ndarray, seed: int) -> None:
-        self.pair, self.units, self.split = dataset.pair, units, split.copy()
-        self._unit_rows, self._pair_rows = _RowIndex(units[:, None]), _RowIndex(get_contained_pairs(dataset))
-        self._is_catalogue, self._pool = bool(dataset.named_columns), split == TRAIN
+        self.pair = dataset.pair
+        self.units = units
+        self.split = split.copy()
+        self._unit_rows = _RowIndex(units[:, None])
+        self._pair_rows = _RowIndex(get_contained_pairs(dataset))
+        self._is_catalogue = bool(dataset.named_columns)
+        self._pool = split == TRAIN
         # A word is a value of any column, numbered across the columns.
         columns = dataset.columns[1], dataset.columns[0], *dataset.columns[2:]
         *offsets, self._word_count = accumulate((len(column.values) for column in columns), initial=0)
@@ -179,10 +185,12 @@ class _Splitter:
 
         Larger pairs are moved only if no other can be: they would shrink train and dominate the metrics.
         """
-        word_counts, assigned = self._count_words(self.split == TRAIN), self._pool & (self.split == target)
+        word_counts = self._count_words(self.split == TRAIN)
+        assigned = self._pool & (self.split == target)
         unseen = np.setdiff1d(self.pair[assigned], np.append(self.pair[self.split == TRAIN], UNKNOWN))
         assigned_count = np.isin(self.pair[assigned], unseen).sum() if self._is_catalogue else assigned.sum()
-        count, capacity = len(unseen), row_share * self._pool.sum() - assigned_count
+        count = len(unseen)
+        capacity = row_share * self._pool.sum() - assigned_count
         order = np.argsort(priorities)[: np.isfinite(priorities).sum()]
         for strict in (True, False):
             if self._is_catalogue and not strict:
@@ -195,7 +203,9 @@ class _Splitter:
                     continue
                 rows = self._select_train(np.concatenate([self._unit_rows[u] for u in np.unique(self.units[rows])]))
                 if (len(rows) <= capacity or not strict) and self._decrement_label_counts(rows, word_counts, strict):
-                    self.split[rows], capacity, count = target, capacity - len(rows), count + 1
+                    self.split[rows] = target
+                    capacity = capacity - len(rows)
+                    count = count + 1
 
     def hold_out_images(self, priorities: np.ndarray, target: int, quota: _Quota) -> None:
         """Move units to `target` whose pairs and words all keep training images."""
@@ -215,7 +225,8 @@ class _Splitter:
                 keeps_pairs = all(pair == UNKNOWN or pair_counts[pair] > counts[pair] for pair in counts)
                 if keeps_pairs and self._decrement_label_counts(rows, word_counts, strict):
                     pair_counts.subtract(counts)
-                    self.split[rows], count = target, count + len(rows)
+                    self.split[rows] = target
+                    count = count + len(rows)
 
 
 def get_missing_splits(dataset: Dataset) -> tuple[int, ...]:
@@ -248,7 +259,8 @@ def complete_split(
     image_quota = _Quota.create(image_share, int((initial == TRAIN).sum()), 0.6)
     if previous:
         splitter.restore_assignments(previous)
-        pair_quota, image_quota = pair_quota._replace(minimum=0), image_quota._replace(minimum=0)
+        pair_quota = pair_quota._replace(minimum=0)
+        image_quota = image_quota._replace(minimum=0)
     offsets = dict(zip(targets, (0, 0.5), strict=False))
     for target, offset in offsets.items():
         splitter.hold_out_pairs((splitter.pair_priorities + offset) % 1, target, pair_quota, pair_row_share)
@@ -298,7 +310,8 @@ def _check_group_count(dataset: Dataset, pair_count: int) -> None:
 def make_folds(dataset: Dataset, units: np.ndarray, count: int) -> list[Dataset]:
     """Return `count` splits of the train and val rows, each with different unseen pairs. Test rows are UNSPLIT."""
     pool = np.where(dataset.split == TEST, UNSPLIT, TRAIN).astype(np.int8)
-    folds, (pair_row_share, image_share) = [], _get_row_shares(dataset, FOLD_SHARE, 1.25 * FOLD_SHARE)
+    folds = []
+    pair_row_share, image_share = _get_row_shares(dataset, FOLD_SHARE, 1.25 * FOLD_SHARE)
     for fold in range(count):
         splitter = _Splitter(dataset, units, pool, 0)
         ranks = splitter.pair_priorities.argsort().argsort()

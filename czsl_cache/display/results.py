@@ -43,7 +43,8 @@ def format_tags(splits: Mapping[str, TagMetrics | None], sds: Mapping[str, Any] 
     for split, metrics in sorted(splits.items()):
         if metrics is None:
             continue
-        sd, columns = (sds or {}).get(split) or {}, metrics["columns"]
+        sd = (sds or {}).get(split) or {}
+        columns = metrics["columns"]
         rows = [format_row(name, values, sd.get("columns", {}).get(name, {})) for name, values in columns.items()]
         rows.append(format_row(" + ".join(list(columns)[1::-1]), metrics["pair"], sd.get("pair", {})))
         header = ["column", "images", "accuracy", "F1"]
@@ -72,7 +73,8 @@ def format_training(result: TrainResult) -> list[Block]:
 
 
 def format_evaluation(result: EvaluationResult) -> list[Block]:
-    row, fitted = [result["split"], result["world"], *format_metric_cells(result, result.get("sd"))], result["fitted"]
+    row = [result["split"], result["world"], *format_metric_cells(result, result.get("sd"))]
+    fitted = result["fitted"]
     accuracies = f"seen {format_metric(fitted['seen'])}, unseen {format_metric(fitted['unseen'])}"
     return [Table(_METRIC_HEADER, [row]), f"At the bias fitted on val ({fitted['bias']:.2f}): {accuracies}"]
 
@@ -93,7 +95,8 @@ def track_trials() -> Iterator[Callable[[Sequence[TrialRecord]], None]]:
 
     from ..runtime.logging import console, logger
 
-    live, logged_trials = Live(console=console, transient=True, auto_refresh=False), set()
+    live = Live(console=console, transient=True, auto_refresh=False)
+    logged_trials = set()
 
     def show_trials(trials: Sequence[TrialRecord]) -> None:
         header, rows = tabulate_trials(trials)
@@ -109,7 +112,8 @@ def track_trials() -> Iterator[Callable[[Sequence[TrialRecord]], None]]:
 
 
 def format_sweep(result: SweepResult) -> list[Block]:
-    best, baseline = result["best"], result["baseline"]
+    best = result["best"]
+    baseline = result["baseline"]
     summary = f"\nThe best trial is {best['trial']}, with {result['objective']} {format_metric(best['value'])}"
     summary += "" if baseline is None else f", against {format_metric(baseline)} for the unmodified recipe"
     summary += f".\nIts recipe is {result['recipe']}\n"

@@ -18,7 +18,8 @@ def compute_feasibility(head: Head) -> np.ndarray:
     Seen pairs get +∞, so that no threshold removes them.
     """
     attrs, objs = (F.normalize(words.float(), dim=1).cpu().numpy() for words in head.eval().word_features())
-    vocabulary, seen = head.vocabulary, np.zeros((len(attrs), len(objs)), bool)
+    vocabulary = head.vocabulary
+    seen = np.zeros((len(attrs), len(objs)), bool)
     seen[vocabulary.encoding.decode(vocabulary.seen)] = True
 
     def get_max_cosines(cosines: np.ndarray, masks: np.ndarray) -> np.ndarray:
@@ -30,7 +31,8 @@ def compute_feasibility(head: Head) -> np.ndarray:
 
 def choose_mask(scorer: PairScorer) -> np.ndarray:
     """Return the mask over all pairs that is best on val, among those that keep 100%, 90% … 10% of the unseen."""
-    rows, values = scorer.dataset.get_rows(VAL), compute_feasibility(scorer.head)
+    rows = scorer.dataset.get_rows(VAL)
+    values = compute_feasibility(scorer.head)
     if scorer.seen.all():
         return scorer.seen
     masks = [values >= threshold for threshold in np.quantile(values[~scorer.seen], np.arange(10) / 10)]

@@ -51,11 +51,16 @@ def align_dataset(
     is_fitted = _find_fitted_images(new, new_keys, trained, trained_keys, cache_directory)
     if is_fitted.all():
         raise UserError(f"All {len(new):,} images of {new.name} are in the run's train or val split. Label new images.")
-    new, new_keys = new.select_rows(~is_fitted), new_keys[~is_fitted]
-    sources, blank_column = _match_columns(new, trained), Column.from_cells("", [()] * len(new))
-    columns, unknown_words, has_unknown_word = list[Column](), dict[str, dict[str, int]](), np.zeros(len(new), bool)
+    new = new.select_rows(~is_fitted)
+    new_keys = new_keys[~is_fitted]
+    sources = _match_columns(new, trained)
+    blank_column = Column.from_cells("", [()] * len(new))
+    columns: list[Column] = []
+    unknown_words: dict[str, dict[str, int]] = {}
+    has_unknown_word = np.zeros(len(new), bool)
     for schema, source in zip(trained.vocabulary.columns, (source or blank_column for source in sources), strict=True):
-        known_values, counts = set(map(normalize_label, schema.values)), source.count_values().tolist()
+        known_values = set(map(normalize_label, schema.values))
+        counts = source.count_values().tolist()
         unknown_counts = {
             value: count
             for value, count in zip(source.values, counts, strict=True)
@@ -68,7 +73,8 @@ def align_dataset(
         raise UserError(
             f"No label of {new.name}, such as '{new.objs[0]}', is among the run's, such as '{trained.objs[0]}'."
         )
-    objs, attrs = columns[0].single_targets, columns[1].single_targets.astype(np.int64)
+    objs = columns[0].single_targets
+    attrs = columns[1].single_targets.astype(np.int64)
     has_pair = (objs != UNKNOWN) & (objs < len(trained.objs)) & (attrs != UNKNOWN) & (attrs < len(trained.attrs))
     pair = np.where(has_pair, trained.encoding.encode(attrs, objs), UNKNOWN)
     report = NewDataReport(
@@ -102,13 +108,15 @@ def _find_fitted_images(
     new: Dataset, new_keys: np.ndarray, trained: Dataset, trained_keys: np.ndarray, cache_directory: Path
 ) -> np.ndarray:
     """Return a mask of the rows of `new` that are copies or near-duplicates of a train or val image of `trained`."""
-    fitted, fitted_keys = trained.select_rows(trained.split != TEST), trained_keys[trained.split != TEST]
+    fitted = trained.select_rows(trained.split != TEST)
+    fitted_keys = trained_keys[trained.split != TEST]
     is_fitted = np.isin(new_keys, fitted_keys)
     # The run's own test images count as they do in its metrics.
     if len(rows := np.flatnonzero(~np.isin(new_keys, trained_keys))):
         parts = (new.select_rows(rows), new_keys[rows]), (fitted, fitted_keys)
         signatures = np.concatenate([load_signatures(cache_directory, *part) for part in parts])
-        has_signature, clusters = ~np.isnan(signatures[:, 0]), -1 - np.arange(len(signatures))
+        has_signature = ~np.isnan(signatures[:, 0])
+        clusters = -1 - np.arange(len(signatures))
         clusters[has_signature] = cluster_signatures(signatures[has_signature])
         is_fitted[rows] = np.isin(clusters[: len(rows)], clusters[len(rows) :])
     return is_fitted

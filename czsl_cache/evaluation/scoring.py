@@ -58,7 +58,8 @@ def create_scorer(head: Head, pairs: np.ndarray) -> Scorer:
 
     @torch.no_grad()
     def score_features(features: Features) -> Tensor:
-        scores, expected = scorer(features), (next(iter(features.values())).shape[0], len(pairs))
+        scores = scorer(features)
+        expected = (next(iter(features.values())).shape[0], len(pairs))
         if (shape := tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__) != expected:
             raise UserError(f"The scorer of {type(head).__name__} returned {shape}, not (images, pairs) = {expected}.")
         return scores.float()
@@ -94,5 +95,6 @@ class PairScorer:
 
     def compute_outcomes(self, split: int, allowed: np.ndarray | None = None, k: int = 1) -> Outcomes:
         """Return the top `k` among the `allowed` pairs for each image of `split`, as logarithmic scores."""
-        rows, collector = self.dataset.get_rows(split), OutcomeCollector(self.pairs, self.seen, allowed, k)
+        rows = self.dataset.get_rows(split)
+        collector = OutcomeCollector(self.pairs, self.seen, allowed, k)
         return collect_outcomes(self.score_blocks(rows), collector, self.dataset.pair[rows])

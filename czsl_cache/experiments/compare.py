@@ -48,7 +48,9 @@ class Comparison(TypedDict):
 def _index_labelled_images(run: Run, split: str) -> dict[tuple[bytes, int, int], int]:
     """Return the index in the run's outcomes by content key, hash of the pair's names, and number of the copy."""
     dataset, keys = run.labels
-    rows, copy_counts, indices = dataset.get_rows(SPLITS.index(split)), Counter[tuple[bytes, int]](), {}
+    rows = dataset.get_rows(SPLITS.index(split))
+    copy_counts = Counter[tuple[bytes, int]]()
+    indices = {}
     for index, image in enumerate(
         zip(keys[rows].tolist(), hash_pairs(dataset, dataset.pair[rows]).tolist(), strict=True)
     ):

@@ -60,8 +60,10 @@ def reproduce_recipes(
     Runs are named by their settings and resumed, so a row that several tables share is trained once.
     `settings` apply to the heads that have them.
     """
-    dataset, torch_device = load_dataset(data, folders.data), select_device(device)
-    results, cached_datasets = list[Reproduction](), dict[str, CachedDataset]()
+    dataset = load_dataset(data, folders.data)
+    torch_device = select_device(device)
+    results: list[Reproduction] = []
+    cached_datasets: dict[str, CachedDataset] = {}
     for path, recipe in _read_recipes(recipes, dataset.name, settings).items():
         head = find_head(recipe.head)
         takes_backbone = head.backbone in (Head.backbone, Best.backbone)  # SCD keeps its convolutional network.
@@ -86,9 +88,11 @@ def reproduce_recipes(
 
 def format_reproduction(results: Sequence[Reproduction]) -> list[Block]:
     """Return a table of test metrics, with the published AUC if any recipe has it."""
-    rows, has_papers = [], any(result["paper"] for result in results)
+    rows = []
+    has_papers = any(result["paper"] for result in results)
     for result in results:
-        means, sds = result["test"] or {}, result["sd"]["test"] or {}
+        means = result["test"] or {}
+        sds = result["sd"]["test"] or {}
         cells = [format_metric(means[world][key], sds[world][key]) if world in means else "" for world, key in _COLUMNS]
         published = [result["paper"].get(world) for world in ("closed", "open")] * has_papers
         rows.append([result["recipe"], result["backbone"], *cells, *published])

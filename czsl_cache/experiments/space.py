@@ -98,7 +98,8 @@ class Space:
         self.trial_count = sweep.trials or (10**9 if sweep.minutes or self.is_grid else DEFAULT_TRIALS)
         # A search over fewer combinations than trials would repeat them.
         if len(self._choices) == len(self.axes) and (self.is_grid or math.prod(self._shape) <= self.trial_count):
-            self.is_grid, self.trial_count = True, min(self.trial_count, math.prod(self._shape))
+            self.is_grid = True
+            self.trial_count = min(self.trial_count, math.prod(self._shape))
 
     def list_extremes(self) -> list[SettingValues]:
         """Return every choice and bound, one setting at a time, on each backbone."""

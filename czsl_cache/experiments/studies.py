@@ -117,7 +117,8 @@ class Studies:
             for trial_id in running - monitored:  # Without a first heartbeat, a trial would never go stale.
                 self.storage.record_heartbeat(trial_id)
             # Poll twice: a dead worker's trial is marked as failed shortly before it is queued again.
-            monitored, was_idle = monitored | running, not running
+            monitored = monitored | running
+            was_idle = not running
             time.sleep(0.5 if running else 0.2)
 
 

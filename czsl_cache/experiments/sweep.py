@@ -51,11 +51,13 @@ def _open_backbones(sweep: Sweep, folders: Folders, device: torch.device) -> dic
     if not (names := sweep.list_backbones()):
         cached = open_cached_dataset(sweep, folders, device)
         return {cached.store.name: cached}
-    datasets, data = {}, sweep.data
+    datasets = {}
+    data = sweep.data
     for name in names:
         update = {"data": data, "backbone": name, "store": sweep.store if name == sweep.backbone else None}
         cached = open_cached_dataset(sweep.model_copy(update=update), folders, device)
-        datasets[cached.store.name], data = cached, cached.dataset.source
+        datasets[cached.store.name] = cached
+        data = cached.dataset.source
     return datasets
 
 
@@ -63,7 +65,9 @@ class SweepRunner:
     """One process's share of a sweep. Each backbone's features are loaded once, for all its trials."""
 
     def __init__(self, sweep: Sweep, folders: Folders, device: str | None, out: Path | None, overwrite: bool) -> None:
-        self.sweep, self.head_class, self.seeds = sweep, find_head(sweep.head), sweep.seeds or [0]
+        self.sweep = sweep
+        self.head_class = find_head(sweep.head)
+        self.seeds = sweep.seeds or [0]
         self.datasets = _open_backbones(sweep, folders, select_device(device))
         cached = self.cached = next(iter(self.datasets.values()))
         backbones = list(self.datasets) if sweep.list_backbones() else []
@@ -98,7 +102,8 @@ class SweepRunner:
         }
         title = slugify(f"sweep {cached.dataset.name} {sweep.head.rpartition(':')[2]}")
         self.name = f"{title}-{compute_short_digest(definition)[:8]}"
-        self.directory, self._overwrite = out or folders.runs / self.name, overwrite
+        self.directory = out or folders.runs / self.name
+        self._overwrite = overwrite
         has_storage = sweep.storage or (self.directory / DATABASE_FILE).exists()
         studies = Studies(self.directory, sweep.storage, sweep.heartbeat) if has_storage else None
         for output in self._create_output_files(studies):
@@ -122,7 +127,8 @@ class SweepRunner:
         if not (complete := [trial for trial in trials if trial["state"] == "complete"]):
             raise RunError(f"No trial finished. The first failure: {trials[0]['error'] if trials else 'none started'}")
         best = max(complete, key=lambda trial: trial["value"] or 0)
-        backbone, settings = self._split_change(best["settings"]).backbone, self._resolve_settings(best["settings"])
+        backbone = self._split_change(best["settings"]).backbone
+        settings = self._resolve_settings(best["settings"])
         recipe = self._create_recipe(backbone, settings)
         recipe_file, record_file = self._create_output_files(self._studies)
         output_lock = create_lock(self.directory / ".output.lock")  # Workers can share the directory.
@@ -174,7 +180,8 @@ class SweepRunner:
 
     def _resolve_settings(self, change: SettingValues) -> Settings:
         """Return the recipe's settings with `change` applied. Those that then have no effect take their defaults."""
-        (backbone, values), inactive = self._split_change(change), self._find_inactive_settings(change)
+        backbone, values = self._split_change(change)
+        inactive = self._find_inactive_settings(change)
         cached = self.datasets[backbone]
         values = apply_small_data_defaults(cached, self.head_class, self.sweep.settings) | values
         return resolve_cached_settings(cached, self.head_class, {k: values[k] for k in values if k not in inactive})
@@ -192,7 +199,8 @@ class SweepRunner:
         changes = self.space.list_variants(job_index, self.head_class.get_scoring_settings())
         variants = None if changes is None else list(map(self._resolve_settings, changes))
         evaluator = self._evaluators[self._split_change(change).backbone]
-        objectives, training_seconds = list[float](), 0.0
+        objectives: list[float] = []
+        training_seconds = 0.0
 
         def report_epoch(epochs: list[EpochRecord]) -> None:
             nonlocal training_seconds
@@ -213,7 +221,9 @@ class SweepRunner:
         return float(np.mean(objectives))
 
     def _describe_trial(self, trial: FrozenTrial) -> TrialRecord:
-        attributes, start, end = trial.user_attrs, trial.datetime_start, trial.datetime_complete
+        attributes = trial.user_attrs
+        start = trial.datetime_start
+        end = trial.datetime_complete
         last_value = None if trial.last_step is None else trial.intermediate_values[trial.last_step]
         backbone, values = self._split_change(attributes.get("settings", {}))
         values[BACKBONE_AXIS] = backbone
@@ -239,7 +249,8 @@ def _run_worker(sweep: Sweep, folders: Folders, device: str, out: Path, thread_c
 
 def _get_default_worker_count(worker: SweepRunner) -> int:
     """A small label space leaves a GPU idle between kernels, so up to four trials share one."""
-    cached, head_class = worker.cached, worker.head_class
+    cached = worker.cached
+    head_class = worker.head_class
     if (
         not is_discrete_gpu(cached.device)
         or cached.dataset.size > 2000
@@ -268,9 +279,11 @@ def run_sweep(
 
     Without `overwrite`, a best.toml or sweep.json in `out` that the study cannot reproduce raises `UserError`.
     """
-    worker, total_threads = SweepRunner(sweep, folders, device, out, overwrite), torch.get_num_threads()
+    worker = SweepRunner(sweep, folders, device, out, overwrite)
+    total_threads = torch.get_num_threads()
     worker_count = min(workers or _get_default_worker_count(worker), worker.space.trial_count)
-    thread_count, context = max(1, total_threads // worker_count), multiprocessing.get_context("spawn")
+    thread_count = max(1, total_threads // worker_count)
+    context = multiprocessing.get_context("spawn")
     arguments = (sweep, folders, str(worker.cached.device), worker.directory, thread_count)
     processes = [context.Process(target=_run_worker, args=arguments, daemon=True) for _ in range(worker_count - 1)]
     for process in processes:

@@ -31,7 +31,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 
 def _build_row(runs: Sequence[Run], world: str) -> Row:
     """Return the row of one run, or the mean of several seeds."""
-    record, seeds = runs[0].record, [_get_measurements(run, world) for run in runs]
+    record = runs[0].record
+    seeds = [_get_measurements(run, world) for run in runs]
     shared_names = [name for name in seeds[0] if all(name in seed for seed in seeds)]
     mean, sd = compute_mean_and_sd([{name: seed[name] for name in shared_names} for seed in seeds])
     return {
@@ -83,7 +84,8 @@ def select_rows(runs: Sequence[Run], world: str, mean: bool, conditions: Sequenc
         if not (parts := re.fullmatch(r"\s*([\w.]+)\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", condition)):
             syntax = f"a name, one of {' '.join(_COMPARISONS)}, and a value"
             raise UserError(f"{format_parameter('where')} takes {syntax}; got '{condition}'.")
-        get_value, limit = create_getter(parts[1]), _to_comparable(parts[3])
+        get_value = create_getter(parts[1])
+        limit = _to_comparable(parts[3])
         compare = _COMPARISONS[parts[2].replace("==", "=")]
         rows = [row for row in rows if isinstance(get_value(row), type(limit)) and compare(get_value(row), limit)]
     get_value = create_getter(sort.removeprefix("-"))
@@ -104,7 +106,8 @@ def format_cells(rows: Sequence[Row], exact: bool) -> Cells:
     deviations = [name for name in _METRIC_COLUMNS if exact and any("sd" in row for row in rows)]
 
     def format_cell(row: Row, name: str) -> object:
-        value, sd = row.get(name, "unfinished" if name == "epoch" else ""), row.get("sd", {}).get(name)
+        value = row.get(name, "unfinished" if name == "epoch" else "")
+        sd = row.get("sd", {}).get(name)
         if value is None:
             return "undefined"
         if exact or not isinstance(value, float):

@@ -22,10 +22,13 @@ class TrialEvaluator:
     """Trains on each seed and fold. It keeps the epochs of the latest training whose variants may follow."""
 
     def __init__(self, head_class: type[Head], cached: CachedDataset, folds: list[Dataset], seeds: list[int]) -> None:
-        self._head_class, self._cached, self._seeds = head_class, cached, seeds
+        self._head_class = head_class
+        self._cached = cached
+        self._seeds = seeds
         self._jobs = [(seed, fold) for seed in seeds for fold in folds]
         self._keep_weights = folds[0] is cached.dataset  # Only then can they serve as the final run's.
-        self._training_key, self._snapshots = "", list[EpochSnapshots]()
+        self._training_key = ""
+        self._snapshots: list[EpochSnapshots] = []
         self._objectives: dict[str, list[float]] = {}
 
     def evaluate(
@@ -43,7 +46,9 @@ class TrialEvaluator:
         if settings.model_dump_json() in self._objectives or self._get_training_key(settings) == self._training_key:
             objectives += self._rescore(settings)
             return
-        self._training_key, self._snapshots, snapshots = "", [], []
+        self._training_key = ""
+        self._snapshots = []
+        snapshots = []
         for seed, fold in self._jobs:
             model = create_model(self._head_class, settings, self._cached, fold, seed)
             if not isinstance(settings, TrainSettings):
@@ -57,7 +62,8 @@ class TrialEvaluator:
             snapshot.epochs = fit(validate=snapshot.record_epoch)
             objectives.append(get_best_objective(snapshot.epochs))
         if snapshots:
-            self._training_key, self._snapshots = self._get_training_key(settings), snapshots
+            self._training_key = self._get_training_key(settings)
+            self._snapshots = snapshots
             for variant in variants or ():
                 self._rescore(variant)
 

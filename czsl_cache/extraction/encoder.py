@@ -44,7 +44,9 @@ class PixelEncoder:
     """
 
     def __init__(self, backbone: Backbone, device: torch.device, precision: str = "auto") -> None:
-        self.backbone, self.device, self.dtype = backbone, device, select_dtype(device, precision)
+        self.backbone = backbone
+        self.device = device
+        self.dtype = select_dtype(device, precision)
         self._encode = backbone.encoder(device, self.dtype)
         self.batch_size = backbone.batch_size * (1 if device.type == "cpu" else 8)
         self._is_automatic = precision == "auto"
@@ -52,7 +54,8 @@ class PixelEncoder:
 
     def _switch_to_float32(self, reason: str) -> None:
         logger.info(f"{self.backbone.name} in {get_dtype_name(self.dtype)}: {reason}; using float32.")
-        self.dtype, self._encode = torch.float32, self.backbone.encoder(self.device, torch.float32)
+        self.dtype = torch.float32
+        self._encode = self.backbone.encoder(self.device, torch.float32)
 
     @torch.no_grad()
     def verify(self, images: Sequence[Image.Image], library_transform: bool = True) -> None:
@@ -88,7 +91,8 @@ class PixelEncoder:
 
     def _encode_packed(self, packed: Tensor, kinds: Collection[str]) -> dict[str, Tensor]:
         """Encode a batch of the `aspect` view, in one forward pass for each grid of patches."""
-        size, features = self.backbone.preprocess.patch_size, dict[str, Tensor]()
+        size = self.backbone.preprocess.patch_size
+        features: dict[str, Tensor] = {}
         grids, grid_indices = get_patch_grids(packed).unique(dim=0, return_inverse=True)
         pixels = self._uploader.upload_tensor(packed)
         order = self._uploader.upload_tensor(grid_indices.argsort(stable=True))

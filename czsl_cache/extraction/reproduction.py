@@ -24,12 +24,15 @@ def is_import_reproducible(cached: CachedDataset, backbone: Backbone | None = No
 
     The result is false if the backbone is unknown or no image file is readable.
     """
-    table, dataset, locator = cached.get_table(Feature("crop", "pooled")), cached.dataset, Locator(cached.dataset.roots)
+    table = cached.get_table(Feature("crop", "pooled"))
+    dataset = cached.dataset
+    locator = Locator(cached.dataset.roots)
     rows = np.random.default_rng(0).permutation(np.flatnonzero(~table.is_missing)).tolist()
     existing = ((row, path) for row in rows if (path := locator.find(dataset.images[row])))
     if "weights" not in cached.store.identity or not (paths := dict(islice(existing, SAMPLE_SIZE))):
         return False
-    backbone, views = backbone or load_backbone(cached.store.name), {}
+    backbone = backbone or load_backbone(cached.store.name)
+    views = {}
     for row, path in paths.items():
         with suppress(ImageReadError):
             views[row] = backbone.preprocess.view(backbone.preprocess.open(read_image_bytes(path)), "crop", "")

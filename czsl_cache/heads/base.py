@@ -96,7 +96,9 @@ class Head(nn.Module):
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__()
-        self.settings, self.context, self.vocabulary = settings, context, context.vocabulary
+        self.settings = settings
+        self.context = context
+        self.vocabulary = context.vocabulary
         self.attr_words = [format_prompt_label(label) for label in self.vocabulary.attrs]
         self.obj_words = [format_prompt_label(label) for label in self.vocabulary.objs]
         self.pair_features: Tensor | None = None
@@ -129,7 +131,8 @@ class Head(nn.Module):
     def with_settings(self, settings: Any) -> Self:
         """Return a head that shares these weights, under `settings` that differ only in scoring settings."""
         head = copy.copy(self)
-        head.settings, head.pair_features = settings, None
+        head.settings = settings
+        head.pair_features = None
         return head
 
     def prepare(self, batches: Iterator[Batch]) -> None:

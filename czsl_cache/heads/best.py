@@ -53,8 +53,10 @@ def estimate_log_counts(vocabulary: Vocabulary) -> np.ndarray:
     from scipy.sparse import csr_array
     from scipy.sparse.linalg import lsqr
 
-    attrs, objs = len(vocabulary.attrs), len(vocabulary.objs)
-    counted_pairs, logs = vocabulary.seen[vocabulary.counts > 0], np.log(vocabulary.counts[vocabulary.counts > 0])
+    attrs = len(vocabulary.attrs)
+    objs = len(vocabulary.objs)
+    counted_pairs = vocabulary.seen[vocabulary.counts > 0]
+    logs = np.log(vocabulary.counts[vocabulary.counts > 0])
     columns = (np.stack(vocabulary.encoding.decode(counted_pairs), axis=1) + np.array([0, attrs])).ravel()
     design = csr_array(
         (np.ones(len(columns)), columns, 2 * np.arange(len(counted_pairs) + 1)), (len(counted_pairs), attrs + objs)
@@ -73,7 +75,8 @@ class Reducer(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], size: int) -> None:
         super().__init__()
-        vectors, width = math.prod(shape[:-1]), shape[-1]
+        vectors = math.prod(shape[:-1])
+        width = shape[-1]
         self.register_buffer("mean", torch.zeros(vectors, width))
         self.register_buffer("scale", torch.ones(vectors, width))
         self.weight = nn.Parameter(torch.randn(vectors, width, size) / width**0.5)
@@ -88,7 +91,9 @@ class ColumnClassifier(nn.Module):
 
     def __init__(self, input_size: int, column: ColumnSchema, settings: BestSettings) -> None:
         super().__init__()
-        members, width, value_count = settings.members, settings.column_hidden, len(column.values)
+        members = settings.members
+        width = settings.column_hidden
+        value_count = len(column.values)
         self.hidden = nn.Linear(input_size, members * width)
         self.weight = nn.Parameter(torch.empty(members, width, value_count).uniform_(-1, 1) / width**0.5)
         # A sigmoid starts near one value in each cell.
@@ -107,7 +112,8 @@ def compute_column_loss(logits: Tensor, targets: Tensor, use_sigmoid: bool = Fal
     `targets` is padded with UNKNOWN. Under a softmax, the values of a cell share its weight equally.
     """
     is_value = (targets != UNKNOWN)[:, None].float()
-    value_counts, indices = is_value.sum(2), targets.clamp(min=0)[:, None].expand(-1, logits.shape[1], -1)
+    value_counts = is_value.sum(2)
+    indices = targets.clamp(min=0)[:, None].expand(-1, logits.shape[1], -1)
     positive_sums = (logits.gather(2, indices) * is_value).sum(2)
     if use_sigmoid:
         return (F.softplus(logits).sum(2) * value_counts.clamp(max=1) - positive_sums).mean()
@@ -168,7 +174,8 @@ class Best(Head):
 
     def _compute_statistics(self, batches: Iterator[Batch]) -> dict[str, Tensor]:
         """Return the reducers' buffers by name."""
-        count, sums = 0, {name: torch.zeros((), dtype=torch.float64) for name in self.reducers}
+        count = 0
+        sums = {name: torch.zeros((), dtype=torch.float64) for name in self.reducers}
         for batch in batches:
             count += len(batch.pair)
             for name in sums:
@@ -238,7 +245,9 @@ class Best(Head):
         return self._prompts.encode(self.settings.template, pairs) if use_text else None
 
     def scorer(self, pairs: np.ndarray) -> Scorer:
-        settings, (attr, obj), texts = self.settings, self.words_of(pairs), self.get_pair_features(pairs)
+        settings = self.settings
+        attr, obj = self.words_of(pairs)
+        texts = self.get_pair_features(pairs)
         prior = settings.prior * self.log_counts[torch.from_numpy(pairs)]
 
         def score_features(features: Features) -> Tensor:

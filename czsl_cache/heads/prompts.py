@@ -65,11 +65,13 @@ class FixedPrompts:
     """
 
     def __init__(self, context: Context, compose: bool = False) -> None:
-        self._context, self._encoded = context, dict[str, tuple[np.ndarray, Tensor]]()
+        self._context = context
+        self._encoded: dict[str, tuple[np.ndarray, Tensor]] = {}
         self._compose = compose and context.text is None
 
     def _memoize(self, key: list[object], compute: Callable[[], Tensor]) -> Tensor:
-        context, vocabulary = self._context, self._context.vocabulary
+        context = self._context
+        vocabulary = self._context.vocabulary
         key = [key[0], vocabulary.attrs, vocabulary.objs, *key[1:], str(context.dtype), context.device.type]
         return context.memoize(key, lambda: {"features": compute()})["features"]
 
@@ -82,7 +84,8 @@ class FixedPrompts:
         if template not in self._encoded:
             words = [*((attr, "object") for attr in vocabulary.attrs), *(("", obj) for obj in vocabulary.objs)]
             self._encoded[template] = pairs[:0], self._memoize([template], lambda: self._encode_texts(template, words))
-        features, (attrs, objs) = self._encoded[template][1], vocabulary.encoding.decode(pairs)
+        features = self._encoded[template][1]
+        attrs, objs = vocabulary.encoding.decode(pairs)
         return F.normalize(features[attrs].add_(features[len(vocabulary.attrs) + objs]), dim=-1)
 
     def encode(self, template: str, pairs: np.ndarray) -> Tensor:
@@ -102,11 +105,13 @@ class FixedPrompts:
         return features[torch.from_numpy(order[np.searchsorted(encoded_pairs, pairs, sorter=order)])]
 
     def _encode_pairs(self, template: str, pairs: np.ndarray) -> Tensor:
-        tower, vocabulary = self._context.text, self._context.vocabulary
+        tower = self._context.text
+        vocabulary = self._context.vocabulary
         if tower is None:
             return self._encode_texts(template, map(vocabulary.names, pairs.tolist()))
         attrs, objs = vocabulary.encoding.decode(pairs)
-        slots, columns = {"{attr}": (vocabulary.attrs, attrs), "{obj}": (vocabulary.objs, objs)}, []
+        slots = {"{attr}": (vocabulary.attrs, attrs), "{obj}": (vocabulary.objs, objs)}
+        columns = []
         for part in re.split(r"(\{attr\}|\{obj\})", template):
             texts, indices = slots.get(part, ([part], np.zeros_like(pairs)))
             tokens = [tower.tokenize(format_prompt_label(text) if part in slots else text) for text in texts]

@@ -55,7 +55,8 @@ class PooledConvolution(nn.Module):
         super().__init__()
         self.dtype = dtype
         self.weight = nn.Linear(channels, width, bias=False).weight
-        self.gain, self.shift = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.gain = nn.Parameter(torch.ones(width))
+        self.shift = nn.Parameter(torch.zeros(width))
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("variance", torch.ones(width))
 
@@ -67,7 +68,8 @@ class PooledConvolution(nn.Module):
             count = len(maps if reference is None else reference)
             input_mean = x[:count].mean((0, 1))
             x = (x - input_mean).to(self.dtype)
-            flat, x = x[:count].flatten(0, 1), x[-len(maps) :]
+            flat = x[:count].flatten(0, 1)
+            x = x[-len(maps) :]
             variance = ((weight.to(self.dtype) @ (flat.T @ flat / len(flat))) * weight).sum(1)
             offset = torch.zeros_like(variance)
             if reference is None:
@@ -75,7 +77,9 @@ class PooledConvolution(nn.Module):
                     self.mean.lerp_(weight @ input_mean, 0.1)
                     self.variance.lerp_(variance * len(flat) / (len(flat) - 1), 0.1)
         else:
-            x, variance, offset = maps.to(self.dtype), self.variance[channels], self.mean[channels]
+            x = maps.to(self.dtype)
+            variance = self.variance[channels]
+            offset = self.mean[channels]
         scale = self.gain[channels] * (variance.clamp(min=0) + 1e-5).rsqrt()
         folded = (weight * scale[:, None]).to(self.dtype)
         bias = (self.shift[channels] - offset * scale).to(self.dtype)
@@ -111,7 +115,8 @@ class Scd(Head):
 
     def __init__(self, settings: ScdSettings, context: Context) -> None:
         super().__init__(settings, context)
-        width, sizes = settings.width, (len(self.attr_words), len(self.obj_words), len(self.vocabulary.seen))
+        width = settings.width
+        sizes = (len(self.attr_words), len(self.obj_words), len(self.vocabulary.seen))
         # Lists are in the order attribute, object, composition.
         self.convolution = PooledConvolution(context.shapes["map"][-1], 3 * width, context.dtype)
         self.encoders = nn.ModuleList(_build_mlp(width, width) for _ in sizes)
@@ -144,8 +149,11 @@ class Scd(Head):
         return [self.prototypes[branch](z[branch] * gate) for branch in (0, 1)]
 
     def loss(self, batch: Batch) -> Tensor:
-        maps, count = batch.features["map"].flatten(1, 2), len(batch.pair) // (1 + 2 * self.semi_count)
-        attr, obj, pair = batch.attr[:count], batch.obj[:count], batch.pair[:count]
+        maps = batch.features["map"].flatten(1, 2)
+        count = len(batch.pair) // (1 + 2 * self.semi_count)
+        attr = batch.attr[:count]
+        obj = batch.obj[:count]
+        pair = batch.pair[:count]
         if 0 < self.settings.positions < maps.shape[1]:
             sampled = torch.rand(maps.shape[:2], device=maps.device).topk(self.settings.positions).indices
             maps = maps.take_along_dim(sampled[..., None], 1)
@@ -167,8 +175,11 @@ class Scd(Head):
 
     def _compute_alignment_loss(self, z: list[Tensor], maps: Tensor, batch: Batch) -> Tensor:
         """Equation 3 for both domains. Where the batch has too few negatives, the sum is shorter."""
-        settings, count = self.settings, len(z[0])
-        attr, obj, pair = batch.attr[:count], batch.obj[:count], batch.pair[:count]
+        settings = self.settings
+        count = len(z[0])
+        attr = batch.attr[:count]
+        obj = batch.obj[:count]
+        pair = batch.pair[:count]
         if settings.semi_negatives == "batch":
             allowed = pair[:, None] != pair
         else:

@@ -53,8 +53,10 @@ class SummaryAttention(nn.Module):
     def __init__(self, dim: int, width: int, dropout: float) -> None:
         super().__init__()
         self.heads = math.gcd(dim, 8)
-        self.query, self.out = nn.Linear(dim, dim), nn.Linear(dim, dim)
-        self.key, self.value = nn.Linear(width, dim, bias=False), nn.Linear(width, dim, bias=False)
+        self.query = nn.Linear(dim, dim)
+        self.out = nn.Linear(dim, dim)
+        self.key = nn.Linear(width, dim, bias=False)
+        self.value = nn.Linear(width, dim, bias=False)
         self.dropout = nn.Dropout(dropout)
         nn.init.zeros_(self.out.weight)
         nn.init.zeros_(self.out.bias)
@@ -91,7 +93,9 @@ class Ulao(Head):
 
     def __init__(self, settings: UlaoSettings, context: Context) -> None:
         super().__init__(settings, context)
-        tower, dim, width = self.tower, self.tower.dim, context.shapes[settings.tokens][-1]
+        tower = self.tower
+        dim = self.tower.dim
+        width = context.shapes[settings.tokens][-1]
         self.attend_attr = SummaryAttention(dim, width, settings.dropout)
         self.attend_obj = SummaryAttention(dim, width, settings.dropout)
         self.mixer = nn.Sequential()
@@ -101,7 +105,8 @@ class Ulao(Head):
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
 
-        attrs, objs = tower.word_vectors(self.attr_words), tower.word_vectors(self.obj_words)
+        attrs = tower.word_vectors(self.attr_words)
+        objs = tower.word_vectors(self.obj_words)
         words = {"attrs": attrs, "objs": objs, "pair_attrs": attrs.clone(), "pair_objs": objs.clone()}
         self.words = nn.ParameterDict(words | {"pair_prefix": tower.embed(tower.tokenize(PREFIX))})
         self.object_word = tower.word_vectors(["object"])
@@ -110,7 +115,8 @@ class Ulao(Head):
             "thresholds", torch.full((threshold_count,), settings.cap * (settings.threshold == "fixed"))
         )
 
-        self.k, self.shortlist = min(settings.k, len(objs)), min(settings.shortlist, len(attrs))
+        self.k = min(settings.k, len(objs))
+        self.shortlist = min(settings.shortlist, len(attrs))
         self.hints = self._select_hint_form()
         seen_indices = np.full((len(attrs), len(objs)), -1)
         seen_indices[self.vocabulary.encoding.decode(self.vocabulary.seen)] = np.arange(len(self.vocabulary.seen))
@@ -124,7 +130,8 @@ class Ulao(Head):
             return "none"
         if self.settings.hints != "auto":
             return self.settings.hints
-        attr_count, batch_size = len(self.attr_words), self.settings.batch_size
+        attr_count = len(self.attr_words)
+        batch_size = self.settings.batch_size
         token_counts = {
             "exact": 2 * attr_count * batch_size,
             "objects": 2 * attr_count * len(self.obj_words),
@@ -137,7 +144,8 @@ class Ulao(Head):
 
     def _build_shared_prompts(self, pairs: np.ndarray, with_words: bool = True) -> SoftPrompts:
         """Return the prompts that all images share: the pairs' and, `with_words`, the objects' and attributes'."""
-        attrs, objs = np.arange(len(self.attr_words)), np.arange(len(self.obj_words))
+        attrs = np.arange(len(self.attr_words))
+        objs = np.arange(len(self.obj_words))
         hints = objs if self.hints == "objects" else objs[:1]
         sizes = {name: len(table) for name, table in self.words.items()}
         prompts = SoftPrompts(self.tower, sizes | {"hints": len(hints)})
@@ -167,12 +175,14 @@ class Ulao(Head):
         tokens = features[self.settings.tokens].to(self.context.dtype)
         tokens = tokens.view(len(pooled), -1, tokens.shape[-1])
         with self.low_precision():
-            attr, obj = pooled + self.attend_attr(pooled, tokens), pooled + self.attend_obj(pooled, tokens)
+            attr = pooled + self.attend_attr(pooled, tokens)
+            obj = pooled + self.attend_obj(pooled, tokens)
             return attr, obj, pooled + self.settings.r_m * self.mixer(torch.cat([attr, obj], dim=1))
 
     def _compute_hinted_logits(self, images: Tensor, attrs: Tensor, hints: Tensor) -> Tensor:
         """Return the logits of per-image prompts. `attrs` is [attributes, width] or [images, attributes, width]."""
-        count, table = len(images), attrs.flatten(0, -2)
+        count = len(images)
+        table = attrs.flatten(0, -2)
         if count not in self._hinted_prompts:
             prompts = SoftPrompts(self.tower, {"attrs": len(table), "hints": count})
             rows = np.arange(len(table)).reshape(attrs.shape[:-1])
@@ -207,18 +217,18 @@ class Ulao(Head):
         return torch.logaddexp(log_pair + math.log(alpha), log_words + math.log(1 - alpha))
 
     def loss(self, batch: Batch) -> Tensor:
-        settings, tables = self.settings, self._compute_word_tables()
+        settings = self.settings
+        tables = self._compute_word_tables()
         pair_texts, *word_texts = self._seen_prompts(tables)
         attr_visual, obj_visual, pair_visual = self._embed_images(batch.features)
         similarity = compute_clip_logits(self, pair_visual, pair_texts)
         log_pair = _gather_columns(similarity.log_softmax(1), batch.pair)  # (6)
-        total, preferences = -log_pair.mean(), None
+        total = -log_pair.mean()
+        preferences = None
         if settings.primitives:
             log_obj = compute_clip_logits(self, obj_visual, word_texts[0]).log_softmax(1)  # (2)
-            group_count, per_image = (
-                self._count_groups(len(log_pair)),
-                (attr_visual, log_obj, log_pair, batch.attr, batch.obj),
-            )
+            group_count = self._count_groups(len(log_pair))
+            per_image = (attr_visual, log_obj, log_pair, batch.attr, batch.obj)
             groups = zip(*(x.chunk(group_count) for x in per_image), strict=True)
             results = (self._compute_word_loss(tables["attrs"], word_texts[1:], *group) for group in groups)
             losses, log_attrs = zip(*results, strict=True)
@@ -258,9 +268,13 @@ class Ulao(Head):
 
     def _compute_contrastive_loss(self, similarity: Tensor, batch: Batch, uao: tuple[Tensor, Tensor] | None) -> Tensor:
         """Equations 7 to 11, with a threshold per kind of negative or per negative pair."""
-        settings, margins, negative_masks, threshold_indices = self.settings, [], [], []
+        settings = self.settings
+        margins = []
+        negative_masks = []
+        threshold_indices = []
         for branch, neighbours in enumerate((self.seen_indices.T[batch.obj], self.seen_indices[batch.attr])):
-            allowed, neighbours = (neighbours >= 0) & (neighbours != batch.pair[:, None]), neighbours.clamp(min=0)
+            allowed = (neighbours >= 0) & (neighbours != batch.pair[:, None])
+            neighbours = neighbours.clamp(min=0)
             if settings.negatives == "random":
                 preference = torch.rand(neighbours.shape, device=neighbours.device)
             else:
@@ -288,8 +302,10 @@ class Ulao(Head):
         return self._build_shared_prompts(pairs, with_words=False)(self._compute_word_tables())[0]
 
     def scorer(self, pairs: np.ndarray) -> Scorer:
-        tables, (attr, obj) = self._compute_word_tables(), self.words_of(pairs)
-        pair_texts, word_texts = self.get_pair_features(pairs), self._build_shared_prompts(pairs[:1])(tables)[1:]
+        tables = self._compute_word_tables()
+        attr, obj = self.words_of(pairs)
+        pair_texts = self.get_pair_features(pairs)
+        word_texts = self._build_shared_prompts(pairs[:1])(tables)[1:]
         assert pair_texts is not None
 
         def score(features: Features) -> Tensor:

@@ -13,7 +13,8 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PREFI
 _WHITE_LEVELS = (2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 _FLOAT_OVERSHOOT = 1.25
 """Resampling and sharpening leave floating-point values up to this multiple of the white level."""
-_SIGNED_INTEGER, _WHITE_IS_ZERO = 2, 0
+_SIGNED_INTEGER = 2
+_WHITE_IS_ZERO = 0
 _OPPOSITE_BYTE_ORDER = {"RGB;16L": "RGB;16B", "RGB;16B": "RGB;16L", "RGB;16N": "RGB;16B"}
 
 
@@ -63,7 +64,8 @@ def reduce_bit_depth(image: Image.Image, content: bytes) -> Image.Image:
 
 def _reduce_rgb(image: Image.Image, content: bytes) -> Image.Image:
     """Pillow keeps the high byte of each sample. Decoding in the opposite byte order gives the low byte."""
-    high_bytes, low_bytes = np.asarray(image), TiffImageFile(io.BytesIO(content))
+    high_bytes = np.asarray(image)
+    low_bytes = TiffImageFile(io.BytesIO(content))
     tiles = [(tile, tile.args) for tile in low_bytes.tile if isinstance(tile.args, tuple)]
     if high_bytes.max() > _WHITE_LEVELS[-2] >> 8 or any(args[0] not in _OPPOSITE_BYTE_ORDER for _, args in tiles):
         return image
@@ -74,7 +76,8 @@ def _reduce_rgb(image: Image.Image, content: bytes) -> Image.Image:
 
 def _infer_integer_white_level(values: np.ndarray, bit_count: int) -> int:
     """Return the lowest common white level that no value exceeds."""
-    type_maximum, maximum = 2**bit_count - 1, int(values.max())
+    type_maximum = 2**bit_count - 1
+    maximum = int(values.max())
     if bit_count < 15:  # A packed depth is declared exactly.
         return type_maximum
     if maximum < 2**16 and not (values % 257).any():  # 8-bit values that were scaled to 16 bits.

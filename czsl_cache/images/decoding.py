@@ -143,7 +143,8 @@ def _get_jpeg_size(content: bytes, min_side: int) -> tuple[int, int] | None:
 
 def apply_metadata(image: Image.Image, source: Image.Image) -> Image.Image:
     """Return a new sRGB image from the 8-bit `image`, under the EXIF orientation and ICC profile of `source`."""
-    transposition, image = _read_transposition(source), _convert_to_srgb(image, source.info.get("icc_profile"))
+    transposition = _read_transposition(source)
+    image = _convert_to_srgb(image, source.info.get("icc_profile"))
     return image if transposition is None else image.transpose(transposition)
 
 

@@ -25,9 +25,12 @@ def scan_image_files(root: Path, max_entry_count: float = float("inf")) -> list[
 
     Hidden entries are skipped. Links are followed, but each directory is listed once.
     """
-    names, visited, entry_count = list[str](), set(), 0
+    names: list[str] = []
+    visited = set()
+    entry_count = 0
     for directory, subdirectories, files in os.walk(root, followlinks=True):
-        status, entry_count = os.stat(directory), entry_count + len(files) + len(subdirectories)
+        status = os.stat(directory)
+        entry_count = entry_count + len(files) + len(subdirectories)
         if (identity := (status.st_dev, status.st_ino or directory)) in visited:
             subdirectories.clear()
             continue
@@ -126,12 +129,14 @@ class ImageMatcher:
         if (directory or not files) and id_ and "://" not in id_ and os.path.isfile(self._root / path):
             return [Path(os.path.relpath(self._root / path, self._root)).as_posix()], False
 
-        expected, is_absolute = _normalize_directory(directory), bool(_ABSOLUTE.match(path))
+        expected = _normalize_directory(directory)
+        is_absolute = bool(_ABSOLUTE.match(path))
         ranks = {}
         for file in files:
             file_directory, file_stem, file_suffix = _split_path(file)
             actual = _normalize_directory(file_directory)
-            is_complete, is_partial = actual.endswith(expected), expected.endswith(actual)
+            is_complete = actual.endswith(expected)
+            is_partial = expected.endswith(actual)
             if is_complete or is_partial or is_absolute:
                 shared_length = sum(
                     takewhile(bool, map(str.__eq__, actual.split("/")[:0:-1], expected.split("/")[:0:-1]))

@@ -12,11 +12,13 @@ class _DirectoryListing:
     """The cached entries of a directory."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._is_listed = path, True
+        self._path = path
+        self._is_listed = True
         try:
             self.entries = {entry.name: entry for entry in os.scandir(path)} if os.path.isdir(path) else {}
         except PermissionError:
-            self.entries, self._is_listed = {}, False
+            self.entries = {}
+            self._is_listed = False
 
     def find_file(self, name: str) -> str | None:
         """Return the path of the file with exactly this name, even in a directory without read permission."""
@@ -49,7 +51,8 @@ class Locator:
 
     def find(self, name: str) -> str | None:
         name_start = name.rfind("/") + 1
-        parent, base = name[:name_start], name[name_start:]
+        parent = name[:name_start]
+        base = name[name_start:]
         for listing in self._list_exact(parent):
             if path := listing.find_file(base):
                 return path

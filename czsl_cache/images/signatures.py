@@ -7,18 +7,23 @@ from PIL import Image
 
 SIGNATURE_MIN_SIDE = 672
 """The `min_side` of a signature's image. It is that of a 224-pixel backbone, so that one decoding serves both."""
-_THUMBNAIL_SIDE, _LUMA_SIDE, _CHROMA_SIDE = 16, 8, 4
+_THUMBNAIL_SIDE = 16
+_LUMA_SIDE = 8
+_CHROMA_SIDE = 4
 SIGNATURE_LENGTH = _LUMA_SIDE**2 + 2 * _CHROMA_SIDE**2
 _MEAN_INDICES = [0, _LUMA_SIDE**2, _LUMA_SIDE**2 + _CHROMA_SIDE**2]
 _RGB_TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
 _DCT_BASIS = np.cos(np.outer(np.arange(_LUMA_SIDE), np.arange(_THUMBNAIL_SIDE) + 0.5) * np.pi / _THUMBNAIL_SIDE)
 _DCT_BASIS /= np.linalg.norm(_DCT_BASIS, axis=1, keepdims=True) * np.sqrt(_THUMBNAIL_SIDE)
 
-_MIN_DISTANCE, _MAX_DISTANCE = 0.25, 3.0
+_MIN_DISTANCE = 0.25
+_MAX_DISTANCE = 3.0
 _MAX_CHROMA_DISTANCE = 1.8
 _DISTANCE_PER_CONTRAST = 0.1
 """The tolerance shrinks with the contrast, or all small or pale objects on white would match each other."""
-_INDEX_DIMENSIONS, _NEIGHBOUR_COUNT, _QUERY_SIZE = 12, 16, 8192
+_INDEX_DIMENSIONS = 12
+_NEIGHBOUR_COUNT = 16
+_QUERY_SIZE = 8192
 
 
 def render_signature_pixels(image: Image.Image) -> bytes:

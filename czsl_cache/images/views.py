@@ -132,6 +132,8 @@ class Geometry(NamedTuple):
 def _sample_box(width: int, height: int, rng: random.Random) -> tuple[float, float, float, float]:
     area = width * height * rng.uniform(0.5, 1)
     ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3)))
-    box_width, box_height = min(math.sqrt(area * ratio), width), min(math.sqrt(area / ratio), height)
-    left, top = rng.uniform(0, width - box_width), rng.uniform(0, height - box_height)
+    box_width = min(math.sqrt(area * ratio), width)
+    box_height = min(math.sqrt(area / ratio), height)
+    left = rng.uniform(0, width - box_width)
+    top = rng.uniform(0, height - box_height)
     return left, top, min(left + box_width, width), min(top + box_height, height)

@@ -45,7 +45,8 @@ def read_candidates(pairs: Pairs, vocabulary: Vocabulary, allow_new_words: bool)
     """
     words = list(vocabulary.attrs), list(vocabulary.objs)
     indices = [{normalize_label(word): index for index, word in enumerate(names)} for names in words]
-    selected, errors = list[tuple[str, str]](), list[str]()
+    selected: list[tuple[str, str]] = []
+    errors: list[str] = []
     for location, splits in _read_splits(pairs, vocabulary).items():
         splits = [split for split in splits if all(map(normalize_label, split))]
         ranks = [_rank_split(split, indices) for split in splits]
@@ -88,7 +89,8 @@ def _suggest_word(word: str, names: list[str]) -> str:
     """Return a question that names the closest of `names` if `word` is a likely typo of it, or an empty string."""
     if normalize_label(word) in map(normalize_label, names):
         return ""
-    spellings, text = {format_prompt_label(name): name for name in names}, format_prompt_label(word)
+    spellings = {format_prompt_label(name): name for name in names}
+    text = format_prompt_label(word)
     # Transposed letters of a short word are below any useful similarity cutoff.
     matches = get_close_matches(text, spellings, 1, _MIN_TYPO_SIMILARITY) or [
         spelling for spelling in spellings if sorted(spelling) == sorted(text)

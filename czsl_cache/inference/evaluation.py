@@ -83,7 +83,8 @@ def evaluate_runs(
 
     With `settings`, the mask, the bias and the thresholds are fitted again on the run's val split.
     """
-    runs, results = load_finished_runs(directory), []
+    runs = load_finished_runs(directory)
+    results = []
     if scores and len(runs) > 1:
         raise UserError(f"{format_parameter('scores')} exports one run. Name a seed, such as {runs[0].directory}.")
     new = align_dataset(*_load_rows(data, split, folders), *runs[0].labels, folders.cache) if data else None
@@ -91,7 +92,8 @@ def evaluate_runs(
     for run in runs:
         trained, head, mask = restore_run(run, folders.cache, device, trust_code)
         cached = CachedDataset(new.dataset, new.keys, trained.store, device) if new else trained
-        dataset, calibration = cached.dataset, run.record.calibration
+        dataset = cached.dataset
+        calibration = run.record.calibration
         if not len(rows := dataset.get_all_rows(split_index)):
             raise UserError(f"{dataset.name} has no {split or 'test'} images. Pass {format_parameter('split', 'val')}.")
         features = [Feature(spec.view, spec.kind) for spec in head.inputs(head.settings).values()]
@@ -107,7 +109,8 @@ def evaluate_runs(
             )
         load_features = create_feature_loader(cached, head)
         pairs = head.vocabulary.candidates(dataset.get_pairs(split_index) if world == "closed" else None)
-        scorer, allowed = PairScorer.create(head, dataset, load_features, pairs), mask if world == "open" else None
+        scorer = PairScorer.create(head, dataset, load_features, pairs)
+        allowed = mask if world == "open" else None
         if scores:
             output = OutputFile(scores, "scores", [run.directory, *([dataset.source] if new else [])], overwrite)
             _export_scores(scorer, dataset.get_rows(split_index), allowed, output)
@@ -159,7 +162,8 @@ def _apply_scoring_settings(head: Head, values: SettingValues) -> Head:
 
 def _export_scores(scorer: PairScorer, rows: np.ndarray, mask: np.ndarray | None, output: OutputFile) -> None:
     """Write the table in the format that `czsl score` reads."""
-    dataset, score_count = scorer.dataset, len(rows) * len(scorer.pairs)
+    dataset = scorer.dataset
+    score_count = len(rows) * len(scorer.pairs)
     if not score_count:
         raise UserError(f"No image of {dataset.name} has a pair of the run, which {format_parameter('scores')} needs.")
     if score_count > EXPORT_LIMIT:

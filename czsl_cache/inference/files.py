@@ -10,7 +10,8 @@ from ..runtime.logging import logger
 
 def find_image_paths(inputs: Iterable[str | Path]) -> list[str]:
     """Return files as given, and the images under directories in order. Every other file is logged as skipped."""
-    paths, skipped = list[str](), list[str]()
+    paths: list[str] = []
+    skipped: list[str] = []
     for root in map(Path, inputs):
         if not root.exists():
             raise UserError(f"There is no file or directory {root}.")

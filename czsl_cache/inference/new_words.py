@@ -37,9 +37,11 @@ class NewWordScorer:
     new_word_bias = NEW_WORD_BIAS
 
     def __init__(self, head: Head, model: TagModel, candidates: Candidates, bias: float | None = None) -> None:
-        vocabulary, device = head.vocabulary, head.context.device
+        vocabulary = head.vocabulary
+        device = head.context.device
         attrs, objs = candidates.encoding.decode(candidates.pairs)
-        is_new_attr, is_new_obj = attrs >= len(vocabulary.attrs), objs >= len(vocabulary.objs)
+        is_new_attr = attrs >= len(vocabulary.attrs)
+        is_new_obj = objs >= len(vocabulary.objs)
         is_new = is_new_attr | is_new_obj
         known_pairs = vocabulary.encoding.encode(attrs[~is_new], objs[~is_new])
         # A group is (attr, -1), (-1, obj) or (-1, -1), where -1 matches every word.
@@ -54,10 +56,13 @@ class NewWordScorer:
         def to_tensor(values: np.ndarray) -> Tensor:
             return torch.from_numpy(values).to(device)
 
-        self._head, self._scorer = head, TagScorer(head, model, reference, None, bias)
+        self._head = head
+        self._scorer = TagScorer(head, model, reference, None, bias)
         self._texts = _encode_pairs(head, candidates, np.concatenate(prompt_pairs)).split(list(map(len, prompt_pairs)))
-        self._is_encoded, self._membership = to_tensor(is_encoded), to_tensor(is_member[is_encoded]).float()
-        self._group_indices, self._is_new = to_tensor(group_indices.ravel()), to_tensor(is_new)
+        self._is_encoded = to_tensor(is_encoded)
+        self._membership = to_tensor(is_member[is_encoded]).float()
+        self._group_indices = to_tensor(group_indices.ravel())
+        self._is_new = to_tensor(is_new)
         self._known_indices = to_tensor(np.searchsorted(reference, known_pairs))
         self._new_word_counts = to_tensor((known_words < 0).sum(1)).float()
         self._words = to_tensor(objs), to_tensor(attrs)
@@ -81,7 +86,8 @@ class NewWordScorer:
         logits[:, ~self._is_new] = probabilities[:, self._known_indices].log()
         new_logits += self.new_word_bias * self._new_word_counts
         logits[:, self._is_new] = group_terms[:, self._group_indices] + new_logits
-        pairs, columns = logits.softmax(1), list(scores.columns)
+        pairs = logits.softmax(1)
+        columns = list(scores.columns)
         for index, words in enumerate(self._words):
             marginals = pairs.new_zeros(len(pairs), len(self.columns[index].values)).index_add_(1, words, pairs)
             if self.columns[index].is_multi_label:  # The listed known values keep their independent probabilities.
@@ -105,7 +111,8 @@ def _complete_reference(vocabulary: Vocabulary, reference: np.ndarray, groups: n
 
 def _encode_pairs(head: Head, candidates: Candidates, pairs: np.ndarray) -> Tensor:
     """Return the unit text features of `pairs`, which are in the encoding of `candidates`."""
-    context, template = head.context, getattr(head.settings, "template", TEMPLATE)
+    context = head.context
+    template = getattr(head.settings, "template", TEMPLATE)
     assert context.text_encoder is not None
     if context.text is None and len(pairs) > MAX_FULL_PROMPTS:
         vocabulary = Vocabulary(candidates.attrs, candidates.objs, pairs[:0], pairs[:0])

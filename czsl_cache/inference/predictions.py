@@ -72,7 +72,8 @@ class ResultBuilder:
 
     def fill_results(self, results: Sequence[ImagePrediction], scores: TagScores) -> None:
         novelty = scores.novelty.numpy(force=True)
-        is_novel, columns = self.selector.flag_novel(novelty), [x.numpy(force=True) for x in scores.columns]
+        is_novel = self.selector.flag_novel(novelty)
+        columns = [x.numpy(force=True) for x in scores.columns]
         for result, flag in zip(results, is_novel.tolist(), strict=True):
             result["novel"] = flag
         self._fill_columns(results, columns, None if self.tag_novel else novelty)
@@ -81,7 +82,8 @@ class ResultBuilder:
     def _fill_columns(
         self, results: Sequence[ImagePrediction], columns: list[np.ndarray], novelty: np.ndarray | None
     ) -> None:
-        known, masks = self.candidates.known, self.selector.select_tags(columns, novelty)
+        known = self.candidates.known
+        masks = self.selector.select_tags(columns, novelty)
         for index, (column, probabilities, mask) in enumerate(zip(self.selector.columns, columns, masks, strict=True)):
             known_count = len((known.objs, known.attrs)[index] if index < 2 else column.values)
             rows, values = np.nonzero(mask & (probabilities >= self.min_probability))
@@ -94,7 +96,8 @@ class ResultBuilder:
 
     def _fill_pairs(self, results: Sequence[ImagePrediction], pairs: torch.Tensor, novelty: np.ndarray | None) -> None:
         """A word's probability is the sum over the candidates that contain it."""
-        candidates, known = self.candidates, self.candidates.known
+        candidates = self.candidates
+        known = self.candidates.known
         attr_indices, obj_indices = candidates.encoding.decode(candidates.pairs)
         attr_table, obj_table = (
             pairs.new_zeros(len(results), len(names))
@@ -107,11 +110,14 @@ class ResultBuilder:
         count = 1 if self.has_target_precision else self.top
         top_values, top_indices = (x.numpy(force=True) for x in pairs.topk(min(count, len(candidates.pairs))))
         for row in np.flatnonzero(self.selector.select_pairs(top_values[:, 0], novelty)).tolist():
-            result, by_attr, by_obj = results[row], attr_table[row], obj_table[row]
+            result = results[row]
+            by_attr = attr_table[row]
+            by_obj = obj_table[row]
             for probability, index in zip(top_values[row].tolist(), top_indices[row].tolist(), strict=True):
                 if probability < self.min_probability:
                     break
-                attr, obj = attr_indices[index], obj_indices[index]
+                attr = attr_indices[index]
+                obj = obj_indices[index]
                 prediction = PairPrediction(
                     attr=candidates.attrs[attr],
                     obj=candidates.objs[obj],

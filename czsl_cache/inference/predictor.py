@@ -169,11 +169,14 @@ class Predictor:
             raise UserError(f"{format_parameter('top')} must be 1 or more, and {format_parameter('bias')} finite.")
         if not 0 <= min_probability <= 1:
             raise UserError(f"{format_parameter('min_probability')} must be from 0 to 1; got {min_probability}.")
-        session, vocabulary, sources = self._session, self.vocabulary, list_sources(images)
+        session = self._session
+        vocabulary = self.vocabulary
+        sources = list_sources(images)
         has_text = session.head.context.text_encoder is not None
         listed = None if pairs is None else read_candidates(pairs, vocabulary, has_text)
         candidates = listed or Candidates(vocabulary.attrs, vocabulary.objs, vocabulary.candidates())
-        selector, inputs = self._create_selector(target_precision, candidates), session.inputs
+        selector = self._create_selector(target_precision, candidates)
+        inputs = session.inputs
         scorer = session.get_scorer(listed, bias)
         if candidates.has_new_words:
             inputs = inputs | {POOLED_KEY: Input("pooled", list_views(inputs)[0])}
@@ -215,7 +218,8 @@ class Predictor:
 
         Raise `UserError` if an image is unreadable or there is none.
         """
-        session, parts = self._session, []
+        session = self._session
+        parts = []
         for entries, features in self._load_batches(list_sources(images), session.inputs, 512)[0]:
             if errors := [f"{name}: {error}" for name, error in entries if error is not None]:
                 raise UserError(f"These images cannot be read:{format_items(errors)}")
@@ -225,7 +229,8 @@ class Predictor:
         return torch.cat(parts)
 
     def _create_selector(self, target_precision: float | None, candidates: Candidates) -> TagSelector:
-        selector, option = TagSelector.from_model(self._session.tag_model, target_precision), "target_precision"
+        selector = TagSelector.from_model(self._session.tag_model, target_precision)
+        option = "target_precision"
         if target_precision is not None and candidates.has_new_words:
             raise UserError(
                 f"{format_parameter(option)} cannot be combined with new words in {format_parameter('pairs')}, "
@@ -243,7 +248,8 @@ class Predictor:
         self, sources: Iterable[Any], inputs: Mapping[str, Input], max_batch_size: int
     ) -> tuple[_Batches, int | None]:
         """Return the batches of `sources`, and the number of images if it is known."""
-        session, total = self._session, len(sources) if isinstance(sources, list) else None
+        session = self._session
+        total = len(sources) if isinstance(sources, list) else None
         if total and any(map(is_embeddings_file, sources)):
             if not all(map(is_embeddings_file, sources)):
                 raise UserError("Pass either images or .npz files of embeddings, not both.")

@@ -42,9 +42,14 @@ class InferenceSession:
         trust_code: bool = False,
         precision: str | None = None,
     ) -> None:
-        self.run, self.device, self._cache_directory, self._precision = run, device, cache_directory, precision
-        self.model, self.tag_model = load_final_model(run, device, trust_code, precision), TagModel.read(run)
-        self.head, self.lock = self.model.head, threading.RLock()
+        self.run = run
+        self.device = device
+        self._cache_directory = cache_directory
+        self._precision = precision
+        self.model = load_final_model(run, device, trust_code, precision)
+        self.tag_model = TagModel.read(run)
+        self.head = self.model.head
+        self.lock = threading.RLock()
         self.inputs = self.head.inputs(self.head.settings)
         self._scorers: dict[Hashable, TagScorer | NewWordScorer] = {}
         self._is_precision_verified = False
@@ -71,7 +76,9 @@ class InferenceSession:
     @cached_property
     def backbone(self) -> Backbone:
         """Raises `UserError` for a run on imported embeddings that the backbone is not shown to reproduce."""
-        run, store, backbone = self.run, self.model.store, self.model.backbone
+        run = self.run
+        store = self.model.store
+        backbone = self.model.backbone
         is_reproducible = not store.is_imported or run.record.reproducible
         if not is_reproducible and (cached_store := find_store(self._cache_directory, store.id)):
             is_reproducible = is_import_reproducible(CachedDataset(*run.labels, cached_store, self.device), backbone)

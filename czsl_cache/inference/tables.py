@@ -22,7 +22,8 @@ class PredictionTable:
     """
 
     def __init__(self, column_names: Sequence[str]) -> None:
-        self.header, self._titles = list(PAIR_COLUMNS), dict[str, str]()
+        self.header = list(PAIR_COLUMNS)
+        self._titles: dict[str, str] = {}
         for index, name in enumerate(column_names):
             title = name
             if (index, name) not in ((0, "obj"), (1, "attr")):
@@ -56,7 +57,8 @@ class TerminalTable:
     """A narrow `PredictionTable`: if there are named label columns, one cell lists their tags, one in each line."""
 
     def __init__(self, table: PredictionTable) -> None:
-        self._table, self._has_tag_cell = table, len(table.header) > len(PAIR_COLUMNS)
+        self._table = table
+        self._has_tag_cell = len(table.header) > len(PAIR_COLUMNS)
         self.header = (
             ["image", "tags", "rank", "attr", "obj", "probability", "note"] if self._has_tag_cell else table.header
         )

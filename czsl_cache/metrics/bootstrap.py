@@ -22,7 +22,8 @@ def bootstrap_auc(groups: Sequence[Sequence[Margins]], units: np.ndarray, sample
     `units` has the index of each image's resampling unit. Units are drawn with replacement, stratified into seen and
     unseen. Each group's seeds are also drawn with replacement.
     """
-    rng, unseen = np.random.default_rng(0), groups[0][0].unseen
+    rng = np.random.default_rng(0)
+    unseen = groups[0][0].unseen
     strata = [np.unique(units[unseen == is_unseen]) for is_unseen in (False, True)]
     draws = np.empty((samples, len(groups)))
     for sample in range(samples):

@@ -10,8 +10,10 @@ import numpy as np
 
 from ..errors import UserError
 
-SEEN, UNSEEN = 0, 1
-_CHUNK_SIZE, _SCORES_PER_THREAD = 1 << 17, 1 << 22
+SEEN = 0
+UNSEEN = 1
+_CHUNK_SIZE = 1 << 17
+_SCORES_PER_THREAD = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ class OutcomeCollector:
     def __init__(self, pairs: np.ndarray, seen: np.ndarray, allowed: np.ndarray | None = None, k: int = 1) -> None:
         """`seen` and `allowed` are masks over the columns, whose encoded pairs are `pairs`."""
         allowed = np.ones_like(seen) if allowed is None else allowed
-        self._pairs, self._seen, self._k = pairs, seen, min(k, len(pairs))
+        self._pairs = pairs
+        self._seen = seen
+        self._k = min(k, len(pairs))
         self._masks: Any = np.where([seen & allowed, ~seen & allowed], np.float32(0), np.float32(-np.inf))
         self._scores: list[np.ndarray] = []
         self._columns: list[np.ndarray] = []
@@ -84,7 +88,8 @@ class OutcomeCollector:
             chunk = block[start : start + step, None]
             with np.errstate(invalid="ignore"):
                 masked = np.add(chunk, self._masks, out=buffer[: len(chunk)]).reshape(-1, block.shape[1])
-            rows, output_rows = np.arange(len(masked)), slice(2 * start, 2 * start + len(masked))
+            rows = np.arange(len(masked))
+            output_rows = slice(2 * start, 2 * start + len(masked))
             for rank in range(self._k):
                 top_columns = columns[output_rows, rank] = masked.argmax(1)
                 scores[output_rows, rank] = masked[rows, top_columns]

@@ -10,7 +10,8 @@ from ..data.schema import PairEncoding
 from .outcomes import SEEN, Outcomes
 
 METRICS = ("seen", "unseen", "hm", "auc", "attr", "obj")
-LAST_BIAS, OFFSET = 1000.0, 1e-4
+LAST_BIAS = 1000.0
+OFFSET = 1e-4
 
 Metrics = dict[str, float | None]
 
@@ -26,9 +27,11 @@ class Margins:
 
     @classmethod
     def from_outcomes(cls, outcomes: Outcomes) -> "Margins":
-        rows, stratum = np.arange(len(outcomes.truth)), outcomes.unseen.astype(int)
+        rows = np.arange(len(outcomes.truth))
+        stratum = outcomes.unseen.astype(int)
         hits = outcomes.pairs[rows, stratum] == outcomes.truth[:, None]
-        rank, is_ranked = hits.argmax(1), hits.any(1)
+        rank = hits.argmax(1)
+        is_ranked = hits.any(1)
         true_scores = np.where(is_ranked, outcomes.scores[rows, stratum, rank], 0)
         competing_scores = outcomes.scores[rows, 1 - stratum, hits.shape[1] - 1 - rank]
         margins = np.where(is_ranked, true_scores - competing_scores, -np.inf)

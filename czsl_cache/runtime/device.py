@@ -91,7 +91,8 @@ def get_free_bytes(device: torch.device) -> int:
 def retain_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the kernel, which then has to clear it again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold = -1
+        mmap_threshold = -3
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 256 << 20)
         libc.mallopt(trim_threshold, -1)

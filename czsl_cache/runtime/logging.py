@@ -31,7 +31,8 @@ def track_progress(title: str, total: int | None) -> Iterator[Callable[[int], No
 
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task, last_logged = bar.add_task(title, total=total), time.monotonic()
+        task = bar.add_task(title, total=total)
+        last_logged = time.monotonic()
 
         def advance(count: int) -> None:
             nonlocal last_logged

@@ -35,7 +35,9 @@ class PackedLinear:
     """A linear map with a constant `weight` and `bias`, differentiable with respect to its input."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias, self.uses_onednn = weight, bias, _is_supported(weight)
+        self.weight = weight
+        self.bias = bias
+        self.uses_onednn = _is_supported(weight)
         self._packed_weights: dict[bool, Tensor] = {}
 
     def __call__(self, x: Tensor, activation: Activation = "none") -> Tensor:

@@ -64,7 +64,8 @@ def read_tensor_metadata(path: Path) -> Any:
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     """Return the tensors and the notes. Raise `DamagedFileError` if they do not match their digests."""
     with _open_tensors(path) as file:
-        tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        metadata = file.metadata()
         digests = compute_tensors_digest(tensors), _hash_header(tensors, metadata)
         if digests != (metadata["digest"], metadata["header"]):
             raise ValueError("its digest does not match")

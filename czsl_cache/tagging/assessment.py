@@ -30,12 +30,14 @@ def assess_head(head: Head, dataset: Dataset, load_features: FeatureLoader, test
         return PairScorer.create(head, dataset, load_features, dataset.get_candidates(split, world))
 
     closed = {split: create_pair_scorer(split, "closed") for split in ((VAL, TEST) if test else (VAL,))}
-    is_small, use_mask = dataset.size <= OPEN_WORLD_LIMIT, head.settings.feasibility
+    is_small = dataset.size <= OPEN_WORLD_LIMIT
+    use_mask = head.settings.feasibility
     if is_small:  # The run stores them.
         with torch.no_grad():
             head.pair_features = head.encode_pairs(dataset.vocabulary.candidates())
     open_world = create_pair_scorer(VAL, "open") if is_small or use_mask else shortlist_open_world(closed[VAL])
-    mask, outcomes = choose_mask(open_world) if use_mask else None, {}
+    mask = choose_mask(open_world) if use_mask else None
+    outcomes = {}
     for split, scorer in closed.items():
         outcomes[SPLITS[split], "closed"] = scorer.compute_outcomes(split)
         if is_small:

@@ -8,13 +8,18 @@ from ..data.dataset import UNSPLIT, VAL
 from ..evaluation.scoring import FeatureLoader, PairScorer, create_scorer, get_block_size, sample_rows, split_rows
 from ..heads import Head
 
-_IMAGE_COUNT, _NEGATIVE_COUNT = 2000, 128
-_SHORTLIST_IMAGE_COUNT, _SHORTLIST_WORD_COUNT = 400, 3
+_IMAGE_COUNT = 2000
+_NEGATIVE_COUNT = 128
+_SHORTLIST_IMAGE_COUNT = 400
+_SHORTLIST_WORD_COUNT = 3
 
 
 def shortlist_pairs(head: Head, pairs: np.ndarray, rows: np.ndarray, load_features: FeatureLoader) -> np.ndarray:
     """Return `pairs`, and each row's top attributes among them combined with its top objects."""
-    vocabulary, scorer, indices, parts = head.vocabulary, create_scorer(head, pairs), head.words_of(pairs), [pairs]
+    vocabulary = head.vocabulary
+    scorer = create_scorer(head, pairs)
+    indices = head.words_of(pairs)
+    parts = [pairs]
     for block in split_rows(rows, get_block_size(len(pairs))):
         scores = scorer(load_features(block))
         attrs, objs = (
@@ -30,7 +35,9 @@ def shortlist_pairs(head: Head, pairs: np.ndarray, rows: np.ndarray, load_featur
 
 def shortlist_open_world(closed: PairScorer) -> PairScorer:
     """Return a substitute for an open world that is too large to calibrate on: a sample of val, and its shortlist."""
-    head, dataset, rows = closed.head, closed.dataset, sample_rows(closed.dataset.get_rows(VAL), _SHORTLIST_IMAGE_COUNT)
+    head = closed.head
+    dataset = closed.dataset
+    rows = sample_rows(closed.dataset.get_rows(VAL), _SHORTLIST_IMAGE_COUNT)
     pairs = shortlist_pairs(head, closed.pairs, rows, closed.load_features)
     sample = dataset.with_split(np.where(np.isin(np.arange(len(dataset)), rows), VAL, UNSPLIT))
     return PairScorer.create(head, sample, closed.load_features, pairs)
@@ -40,7 +47,8 @@ def calibrate_scores(
     scorer: PairScorer, allowed: np.ndarray | None, rows: np.ndarray | None = None, balance: bool = True
 ) -> Calibration:
     """Fit on an evenly spaced sample of `rows`, by default val, against each one's top seen and unseen negatives."""
-    dataset, device = scorer.dataset, scorer.head.context.device
+    dataset = scorer.dataset
+    device = scorer.head.context.device
     allowed = np.ones_like(scorer.seen) if allowed is None else allowed
     rows = dataset.get_rows(VAL) if rows is None else rows
     rows = sample_rows(rows[np.isin(dataset.pair[rows], scorer.pairs[allowed])], _IMAGE_COUNT)
@@ -48,7 +56,9 @@ def calibrate_scores(
         return Calibration()
     targets = np.searchsorted(scorer.pairs, dataset.pair[rows])
     groups = [torch.from_numpy(np.flatnonzero(mask & allowed)).to(device) for mask in (scorer.seen, ~scorer.seen)]
-    counts, parts, start = [min(_NEGATIVE_COUNT, len(group)) for group in groups], [], 0
+    counts = [min(_NEGATIVE_COUNT, len(group)) for group in groups]
+    parts = []
+    start = 0
     for block in scorer.score_blocks(rows):
         column = torch.from_numpy(targets[start : start + len(block), None]).to(device)
         negative_scores = block.scatter(1, column, -torch.inf)
@@ -68,11 +78,13 @@ def fit_calibration(scores: np.ndarray, unseen: np.ndarray, balance: bool = True
     from scipy.optimize import minimize
 
     has_target = np.isfinite(scores[:, 0])
-    scores, unseen = scores[has_target], unseen[has_target]
+    scores = scores[has_target]
+    unseen = unseen[has_target]
     counts = np.bincount(unseen[:, 0], minlength=2)
     weights = len(scores) / np.count_nonzero(counts) / counts[unseen[:, 0].astype(int)]
     weights, has_bias = (weights, counts.all()) if balance else (np.ones_like(weights), counts[0] > 0)
-    is_finite, prior = np.isfinite(scores), np.array([1.0, 0.0])
+    is_finite = np.isfinite(scores)
+    prior = np.array([1.0, 0.0])
     terms = np.stack([np.where(is_finite, scores - scores[:, :1], 0), (1.0 * unseen - unseen[:, :1]) * has_bias])
 
     def compute_loss(theta: np.ndarray) -> tuple[float, np.ndarray]:

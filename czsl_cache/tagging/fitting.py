@@ -20,7 +20,8 @@ from .precision import UNREACHABLE, SamplingUnits, compute_precision_bounds
 from .selection import TagSelector
 from .tagger import MIN_LOG_MARGINAL, TagScorer
 
-_MAX_IMAGE_COUNT, _MAX_VALUE_SCORES = 10_000, 1 << 23
+_MAX_IMAGE_COUNT = 10_000
+_MAX_VALUE_SCORES = 1 << 23
 _THRESHOLD_GRID = np.arange(0.2, 0.71, 0.05)
 
 
@@ -40,7 +41,8 @@ def fit_tag_model(
     """Fit on a sample of val in the open world. `calibration` is the run's, and `novelty` is passed through."""
     rows = _sample_val(dataset)
     if head.trains_all_columns:
-        schemas, load_features = head.vocabulary.columns, precompute_outputs(head, rows, load_features) or load_features
+        schemas = head.vocabulary.columns
+        load_features = precompute_outputs(head, rows, load_features) or load_features
     else:
         schemas = tuple(replace(schema, is_multi_label=False) for schema in head.vocabulary.columns[:2])
     rows, candidates = select_candidates(head, rows, load_features)
@@ -48,18 +50,21 @@ def fit_tag_model(
     column_calibration = calibrate_scores(pair_scorer, None if mask is None else mask[candidates], rows, balance=False)
     model = replace(TagModel.create_unfitted(schemas, calibration), column_calibration=column_calibration)
 
-    scorer, blocks = TagScorer(head, model, candidates, mask), []
+    scorer = TagScorer(head, model, candidates, mask)
+    blocks = []
     for block in split_rows(rows, get_block_size(len(candidates))):
         pairs, block_terms = scorer.compute_terms(load_features(block))
         blocks.append([*pairs.max(1), *block_terms])
     top_probabilities, top_indices, *terms = map(torch.cat, zip(*blocks, strict=True))
-    columns, units = [column.select_rows(rows) for column in dataset.columns], _get_sampling_units(dataset, rows)
+    columns = [column.select_rows(rows) for column in dataset.columns]
+    units = _get_sampling_units(dataset, rows)
     weights = np.stack(
         [_fit_weights(terms[i].cpu(), columns[i].targets, s.is_multi_label) for i, s in enumerate(schemas)]
     )
     probabilities = [x.numpy(force=True) for x in scorer.combine_terms(terms, terms[0].new_tensor(weights))]
 
-    truths, thresholds = [encode_multi_hot(column.targets, len(column.values)) for column in columns], []
+    truths = [encode_multi_hot(column.targets, len(column.values)) for column in columns]
+    thresholds = []
     for schema, values, truth in zip(schemas, probabilities, truths, strict=False):
         if schema.is_multi_label:
             is_known = truth.any(1)
@@ -93,7 +98,8 @@ def compute_tag_objective(head: Head, dataset: Dataset, load_features: FeatureLo
 
 
 def _get_sampling_units(dataset: Dataset, rows: np.ndarray) -> SamplingUnits:
-    groups, pairs = np.arange(len(rows)), dataset.pair[rows]
+    groups = np.arange(len(rows))
+    pairs = dataset.pair[rows]
     if dataset.groups is not None:
         names = dataset.groups[rows]
         groups = np.where(names == "", groups, len(rows) + np.unique(names, return_inverse=True)[1])
@@ -106,12 +112,14 @@ def _fit_weights(terms: Tensor, targets: np.ndarray, is_multi_label: bool) -> np
     """Minimise the log loss of `terms` @ weights, which is convex, with a unit Gaussian prior around (1, 0)."""
     from scipy.optimize import minimize
 
-    labels, prior = torch.from_numpy(targets).long(), np.array([1.0, 0.0])
+    labels = torch.from_numpy(targets).long()
+    prior = np.array([1.0, 0.0])
     # No weights can explain a label that is in no candidate pair.
     is_usable = (labels[:, 0] != UNKNOWN) & (terms[..., 0].gather(1, labels.clamp(min=0))[:, 0] > MIN_LOG_MARGINAL)
     if not is_usable.any():
         return prior
-    terms, labels = terms[is_usable].double(), labels[is_usable]
+    terms = terms[is_usable].double()
+    labels = labels[is_usable]
 
     def compute_loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
         tensor = torch.tensor(weights, requires_grad=True)
@@ -133,7 +141,8 @@ def fit_thresholds(probabilities: np.ndarray, truth: np.ndarray, clusters: np.nd
 
     residuals = np.zeros((clusters.max(initial=0) + 1, truth.shape[1]))
     np.add.at(residuals, clusters, truth - probabilities)
-    gradients, variances = residuals.sum(0), np.square(residuals).sum(0)
+    gradients = residuals.sum(0)
+    variances = np.square(residuals).sum(0)
     shrinkage = np.maximum(0, 1 - variances / np.maximum(np.square(gradients), 1e-12))
     offsets = (shrinkage * gradients / ((probabilities * (1 - probabilities)).sum(0) + 4)).clip(-2, 2)
     is_top = probabilities.argmax(1)[:, None] == np.arange(truth.shape[1])

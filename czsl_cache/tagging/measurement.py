@@ -49,14 +49,20 @@ def assess_tags(
 ) -> TagAssessment:
     """Compare the tags of `rows` with `columns`, whose values start with those of `model.columns`."""
     rows, candidates = select_candidates(head, rows, load_features)
-    scorer, columns = TagScorer(head, model, candidates, mask), columns[: len(model.columns)]
+    scorer = TagScorer(head, model, candidates, mask)
+    columns = columns[: len(model.columns)]
     selector = TagSelector.from_model(model)
     selectors = {name: TagSelector.from_model(model, p) for name, p in TARGET_PRECISIONS.items() if model.bounds}
     counters = [ColumnCounter(len(s.values), c.is_multi_label) for s, c in zip(model.columns, columns, strict=True)]
-    pair_counter, novel_count, known_count, error_count = ColumnCounter(1, False), 0, 0, 0
+    pair_counter = ColumnCounter(1, False)
+    novel_count = 0
+    known_count = 0
+    error_count = 0
     for block in split_rows(rows, get_block_size(len(candidates))):
-        scores, labels = scorer(load_features(block)), [column.select_rows(block) for column in columns]
-        probabilities, novelty = [x.numpy(force=True) for x in scores.columns], scores.novelty.numpy(force=True)
+        scores = scorer(load_features(block))
+        labels = [column.select_rows(block) for column in columns]
+        probabilities = [x.numpy(force=True) for x in scores.columns]
+        novelty = scores.novelty.numpy(force=True)
         tags = selector.select_tags(probabilities, novelty)
         target_tags = {name: other.select_tags(probabilities, novelty) for name, other in selectors.items()}
         errors = [

@@ -67,7 +67,8 @@ class ColumnCounter:
         self, probabilities: np.ndarray, targets: np.ndarray, tags: np.ndarray, target_tags: Mapping[str, np.ndarray]
     ) -> np.ndarray:
         """Count the mask `tags`, and the mask of each target precision. Return a mask of the images with an error."""
-        truth, label_counts = encode_multi_hot(targets, tags.shape[1]), (targets != UNKNOWN).sum(1)
+        truth = encode_multi_hot(targets, tags.shape[1])
+        label_counts = (targets != UNKNOWN).sum(1)
         is_known = label_counts > 0
         tags = tags & is_known[:, None]
         hits = tags & truth

@@ -13,8 +13,10 @@ from ..heads import Features, Head
 from .model import NoveltyModel
 
 FALSE_ALARM_RATE = 0.005
-_IMAGE_COUNT, _COMPONENT_COUNT = 4096, 64
-_MIN_VAL_COUNT, _FOLD_COUNT = 1000, 5
+_IMAGE_COUNT = 4096
+_COMPONENT_COUNT = 64
+_MIN_VAL_COUNT = 1000
+_FOLD_COUNT = 5
 
 
 def pool_features(head: Head, features: Features) -> Tensor:
@@ -43,7 +45,8 @@ def fit_novelty_model(head: Head, dataset: Dataset, load_features: FeatureLoader
         return torch.cat([pool_features(head, load_features(block)).cpu() for block in split_rows(rows, 256)])
 
     train_rows, val_rows = (sample_rows(dataset.get_all_rows(split), _IMAGE_COUNT) for split in (TRAIN, VAL))
-    train, cpu = load_pooled(train_rows), torch.device("cpu")
+    train = load_pooled(train_rows)
+    cpu = torch.device("cpu")
     model = _fit_distance(train.numpy())
     distances = [create_novelty_scorer(model, cpu)(load_pooled(val_rows))]
     if len(val_rows) < _MIN_VAL_COUNT and len(train_rows) >= _FOLD_COUNT:
@@ -80,7 +83,8 @@ def _estimate_upper_quantile(distances: np.ndarray) -> float:
     """
     from scipy.special import stdtrit
 
-    logs, count = np.sort(np.log(np.maximum(distances, 1e-3))), len(distances)
+    logs = np.sort(np.log(np.maximum(distances, 1e-3)))
+    count = len(distances)
     if (rank := int(np.ceil((count + 1) * (1 - FALSE_ALARM_RATE)))) <= count:
         return float(np.exp(logs[rank - 1] + 1e-3))  # The margin keeps ties, and rounding on another device, below it.
     spread = max(logs.std(ddof=1) if count > 1 else 0, 0.05) * np.sqrt(1 + 1 / count)

@@ -29,9 +29,11 @@ def compute_effective_size(is_correct: np.ndarray, units: SamplingUnits) -> floa
 
     The variance is a jackknife over clusters. It is 0 without errors, so the group sizes also limit the result.
     """
-    count, precision = len(is_correct), is_correct.mean()
+    count = len(is_correct)
+    precision = is_correct.mean()
     size = count / (1 + GROUP_CORRELATION * (np.square(np.bincount(units.groups)).sum() / count - 1))
-    sizes, residuals = np.bincount(units.clusters), np.bincount(units.clusters, is_correct - precision)
+    sizes = np.bincount(units.clusters)
+    residuals = np.bincount(units.clusters, is_correct - precision)
     if (variance := np.square(residuals / np.maximum(count - sizes, 1)).sum()) > 1e-12:
         return min(float(size), max(float(precision * (1 - precision) / variance), float(np.count_nonzero(sizes))))
     return float(size)
@@ -45,7 +47,8 @@ def compute_precision_bounds(probabilities: np.ndarray, is_correct: np.ndarray, 
     bounds = np.zeros(len(thresholds))
     for index, threshold in enumerate(thresholds):
         rows = np.flatnonzero(probabilities >= threshold)
-        size, precision = compute_effective_size(is_correct[rows], units.select_rows(rows)), is_correct[rows].mean()
+        size = compute_effective_size(is_correct[rows], units.select_rows(rows))
+        precision = is_correct[rows].mean()
         if precision > 0:
             bounds[index] = betaincinv(size * precision, size * (1 - precision) + 1, 1 - CONFIDENCE)
     return np.column_stack([thresholds, bounds])

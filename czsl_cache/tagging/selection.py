@@ -34,7 +34,8 @@ class TagSelector:
 
     @classmethod
     def from_model(cls, model: TagModel, target_precision: float | None = None) -> "TagSelector":
-        minima, option = [0.0] * (len(model.columns) + 1), format_parameter("target_precision")
+        minima = [0.0] * (len(model.columns) + 1)
+        option = format_parameter("target_precision")
         if target_precision is not None:
             if not 0 < target_precision < 1:
                 raise UserError(f"{option} must be above 0 and below 1, such as 0.9; got {target_precision}.")

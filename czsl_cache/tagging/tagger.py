@@ -33,12 +33,16 @@ class TagScorer:
         self, head: Head, model: TagModel, candidates: np.ndarray, mask: np.ndarray | None, bias: float | None = None
     ) -> None:
         """`mask` marks the feasible ones among all pairs. `bias` replaces the fitted biases of the unseen pairs."""
-        vocabulary, device = head.vocabulary, head.context.device
+        vocabulary = head.vocabulary
+        device = head.context.device
         if 0 < model.seen_count < len(vocabulary.seen):
             # After a refit, the unseen pairs of val are seen, and no labelled image supports favouring the others.
             calibration = model.column_calibration
             model = replace(model, column_calibration=calibration._replace(bias=min(calibration.bias, 0.0)))
-        self.head, self.model, self.candidates, self.columns = head, model, candidates, model.columns
+        self.head = head
+        self.model = model
+        self.candidates = candidates
+        self.columns = model.columns
         self.seen = np.isin(candidates, vocabulary.seen)
         is_allowed = np.ones_like(self.seen) if mask is None else mask[candidates] | self.seen
 
@@ -48,7 +52,8 @@ class TagScorer:
 
         self._pair_offsets = create_offsets(model.pair_calibration)
         self._column_offsets = create_offsets(model.column_calibration)
-        self._score_pairs, self._words = create_scorer(head, candidates), head.words_of(candidates)[::-1]
+        self._score_pairs = create_scorer(head, candidates)
+        self._words = head.words_of(candidates)[::-1]
         self._is_open_world = np.array_equal(candidates, vocabulary.candidates())
         self._weights = torch.tensor(model.weights, dtype=torch.float32, device=device)
         self._value_offsets = [torch.zeros(len(column.values), device=device) for column in model.columns]
@@ -84,7 +89,8 @@ class TagScorer:
         if self.head.trains_all_columns:
             features = features | (self.head.precompute(features) or {})
             logits = self.head.score_columns(features)
-        scores, terms = self._score_pairs(features), []
+        scores = self._score_pairs(features)
+        terms = []
         pairs = ((scores + self._pair_offsets) / self.model.pair_calibration.temperature).softmax(1)
         joint = ((scores + self._column_offsets) / self.model.column_calibration.temperature).softmax(1)
         for index, column in enumerate(self.columns):
@@ -92,7 +98,8 @@ class TagScorer:
                 first = self._compute_marginal(joint, index).log().clamp(min=MIN_LOG_MARGINAL)
                 second = logits[index] if logits else torch.zeros_like(first)
             else:
-                first, second = logits[index], torch.ones_like(logits[index])
+                first = logits[index]
+                second = torch.ones_like(logits[index])
             terms.append(torch.stack([first, second], 2))
         return pairs, terms
 

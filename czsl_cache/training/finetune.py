@@ -30,7 +30,9 @@ class FinetuneSource(FeatureSource):
         backbone = load_backbone(cached.backbone_name)
         if not isinstance(backbone, Timm):
             raise UserError(f"{backbone.name} cannot be fine-tuned. Use resnet18, or another network from timm.")
-        self._backbone, self._inputs, self._autocast = backbone, head.inputs(head.settings), head.low_precision
+        self._backbone = backbone
+        self._inputs = head.inputs(head.settings)
+        self._autocast = head.low_precision
         self.learning_rate = head.settings.finetune_lr
         self.network = cast(Any, backbone.network)
         self.network.to(cached.device, memory_format=torch.channels_last)
@@ -64,7 +66,8 @@ class FinetuneSource(FeatureSource):
 
     def save(self, run_directory: Path) -> CachedDataset:
         save_tuned_network(run_directory / TUNED_WEIGHTS_FILE, self._backbone.spec, self.network)
-        cached, backbone = self.cached, load_tuned_backbone(run_directory / TUNED_WEIGHTS_FILE)
+        cached = self.cached
+        backbone = load_tuned_backbone(run_directory / TUNED_WEIGHTS_FILE)
         held_out = cached.dataset.select_rows(cached.dataset.split != TRAIN)
         features = {Feature(spec.view, spec.kind) for spec in self._inputs.values()}
         extract_features(held_out, [(backbone, features)], cached.cache_directory, cached.device, record=False)

@@ -67,10 +67,14 @@ def fit_model(
     uninterrupted one does. With `last_epoch`, val is not used and training stops after that epoch.
     `validate` replaces the computation of each epoch's val metrics.
     """
-    settings, epochs, best_state = model.head.settings, list[EpochRecord](), State()
+    settings = model.head.settings
+    epochs: list[EpochRecord] = []
+    best_state = State()
     if not isinstance(settings, TrainSettings):
         return epochs
-    sampler, step, checkpoint_time = BatchSampler(model, dataset), TrainStep(model), -math.inf
+    sampler = BatchSampler(model, dataset)
+    step = TrainStep(model)
+    checkpoint_time = -math.inf
     if checkpoint and checkpoint.exists():
         epochs, best_state = _load_checkpoint(checkpoint, step)
     else:
@@ -103,7 +107,8 @@ def fit_model(
 
 def _train_epoch(step: TrainStep, sampler: BatchSampler, epoch: int, seed: int) -> float:
     """Return the mean loss. On a GPU it is read only at the end of the epoch, so that no step synchronises."""
-    settings, rng = step.model.head.train().settings, np.random.default_rng([seed, epoch])
+    settings = step.model.head.train().settings
+    rng = np.random.default_rng([seed, epoch])
     torch.manual_seed(rng.integers(1 << 62))
     step.loss_sum.zero_()
     for index, batch in enumerate(sampler.iterate_epoch(rng)):

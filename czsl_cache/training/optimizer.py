@@ -19,8 +19,10 @@ class Adam:
     """
 
     def __init__(self, model: Model) -> None:
-        head, device = model.head, model.head.context.device
-        self._weight_decay, self._decoupled_decay = head.settings.weight_decay, head.decoupled_decay
+        head = model.head
+        device = model.head.context.device
+        self._weight_decay = head.settings.weight_decay
+        self._decoupled_decay = head.decoupled_decay
         self._groups: dict[float, dict[str, Tensor]] = defaultdict(dict)
         self.state = {"steps": torch.zeros((), device=device)}
         for name, parameter, learning_rate in model.iterate_parameters():

@@ -29,7 +29,8 @@ def find_unfinished_run(
     """
     settings = resolve_settings(find_head(recipe.head), recipe.settings, cached.store).model_dump()
     definition = {"head": identify_head(recipe.head), "settings": settings, "cache": cached.store.id}
-    digests, seeds = {part: compute_short_digest(value) for part, value in definition.items()}, recipe.seeds or [0]
+    digests = {part: compute_short_digest(value) for part, value in definition.items()}
+    seeds = recipe.seeds or [0]
     for run in sorted(find_runs(directories), key=lambda run: run.record.started, reverse=True):
         is_one_of_several = run.directory.name == f"seed-{run.record.seed}" and run.directory not in directories
         if (

@@ -17,11 +17,13 @@ class BatchSampler:
     """Yields batches of one size. An epoch is a permutation, continued by another to fill its last step."""
 
     def __init__(self, model: Model, dataset: Dataset) -> None:
-        self._head, self._source = model.head, model.source
+        self._head = model.head
+        self._source = model.source
         use_columns = model.head.trains_all_columns and not dataset.has_only_pairs
         self._rows = dataset.get_all_rows(TRAIN) if use_columns else dataset.get_rows(TRAIN)
         self._targets = [column.targets[self._rows] for column in dataset.columns if use_columns]
-        self._pairs, settings = dataset.pair[self._rows], model.head.settings
+        self._pairs = dataset.pair[self._rows]
+        settings = model.head.settings
         seen_indices = np.where(
             self._pairs == UNKNOWN, UNKNOWN, np.searchsorted(model.head.vocabulary.seen, self._pairs)
         )
@@ -46,7 +48,8 @@ class BatchSampler:
 
     def iterate_epoch(self, rng: np.random.Generator) -> Iterator[Batch]:
         """Yield one epoch's batches, with the source's inputs as their features."""
-        row_count, sample_count = len(self._rows), self.step_count * self.batch_size
+        row_count = len(self._rows)
+        sample_count = self.step_count * self.batch_size
         order = np.concatenate([rng.permutation(row_count) for _ in range(-(-sample_count // row_count))])
         extra_rows = self._head.extra_rows(self._pairs, rng)
         for indices in order[:sample_count].reshape(self.step_count, self.batch_size):

@@ -26,14 +26,16 @@ from .requirements import find_incompatibility, lacks_kinds, resolve_settings
 def apply_small_data_defaults(cached: CachedDataset, head_class: type[Head], values: SettingValues) -> SettingValues:
     """Return `values` with the head's defaults for a small train split, where they apply."""
     get_rows = cached.dataset.get_all_rows if head_class.trains_all_columns else cached.dataset.get_rows
-    defaults, is_small = head_class.small_data_defaults, len(get_rows(TRAIN)) <= SMALL_TRAIN_SIZE
+    defaults = head_class.small_data_defaults
+    is_small = len(get_rows(TRAIN)) <= SMALL_TRAIN_SIZE
     has_all_kinds = not lacks_kinds(head_class, values, cached.store.shapes)
     return {**defaults, **values} if is_small and has_all_kinds and values.keys().isdisjoint(defaults) else values
 
 
 def resolve_cached_settings(cached: CachedDataset, head_class: type[Head], values: SettingValues) -> Settings:
     """Return the head's settings under `values`. Raise `NotCachedError` unless the store has all that they read."""
-    store, values = cached.store, apply_small_data_defaults(cached, head_class, values)
+    store = cached.store
+    values = apply_small_data_defaults(cached, head_class, values)
     settings = resolve_settings(head_class, values, store)
     if reason := find_incompatibility(head_class, settings, store):
         origin = "imported for" if store.is_imported else "of"
@@ -76,10 +78,8 @@ def select_store(
     head_class: type[Head], recipe: Recipe, dataset: Dataset, keys: np.ndarray, folders: Folders, device: torch.device
 ) -> CachedDataset:
     """Return `dataset` joined to the store that has the recipe's features. Raise `UserError` if none or several do."""
-    name, settings = (
-        canonicalize_name(recipe.backbone or head_class.backbone),
-        head_class.Settings.check(recipe.settings),
-    )
+    name = canonicalize_name(recipe.backbone or head_class.backbone)
+    settings = head_class.Settings.check(recipe.settings)
     if settings.trains_backbone:
         return CachedDataset(
             dataset, keys, Store.create_for_backbone(folders.cache, load_backbone(recipe.backbone or name)), device
@@ -91,7 +91,8 @@ def select_store(
             f"{folders.cache} lacks the store {recipe.store} of {name}, which the recipe names. Extract or import "
             "the same features again, or remove `store` from the recipe to train on other ones."
         )
-    candidates, errors = [CachedDataset(dataset, keys, store, device) for store in stores], []
+    candidates = [CachedDataset(dataset, keys, store, device) for store in stores]
+    errors = []
     if recipe.backbone is None:
         name = canonicalize_name(_select_backbone(head_class, recipe.settings, candidates) or name)
     for cached in (candidate for candidate in candidates if candidate.store.has_name(name)):
@@ -119,7 +120,8 @@ def _select_backbone(head_class: type[Head], values: SettingValues, candidates: 
     """
     has_all_kinds: dict[str, bool] = {}
     for cached in candidates:
-        store, settings = cached.store, resolve_settings(head_class, values, cached.store)
+        store = cached.store
+        settings = resolve_settings(head_class, values, cached.store)
         if find_incompatibility(head_class, settings, store):
             continue
         if any(not cached.get_table(feature).is_missing.all() for feature in head_class.features(settings)):

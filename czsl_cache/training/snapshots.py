@@ -15,7 +15,9 @@ class EpochSnapshots:
     """For each epoch, the head's precomputed outputs on val if it has any, and its weights if they are needed."""
 
     def __init__(self, model: Model, dataset: Dataset, keep_weights: bool) -> None:
-        self._head, self._load_features, self._dataset = model.head, model.source.load_features, dataset
+        self._head = model.head
+        self._load_features = model.source.load_features
+        self._dataset = dataset
         self._keep_weights = keep_weights
         self._snapshots: list[tuple[State, FeatureLoader | None]] = []
         self.epochs: list[EpochRecord] = []
@@ -30,7 +32,8 @@ class EpochSnapshots:
 
     def rescore(self, settings: Settings) -> tuple[list[EpochRecord], State]:
         """Return the epoch records and the best weights that training with `settings` would have given."""
-        head, epochs = self._head.with_settings(settings), list[EpochRecord]()
+        head = self._head.with_settings(settings)
+        epochs: list[EpochRecord] = []
         for epoch, (state, load_outputs) in zip(self.epochs, self._snapshots, strict=True):
             if load_outputs is None:
                 head.load_state_dict(state)

@@ -75,7 +75,8 @@ class Model:
     """A head with its feature source: everything that is trained."""
 
     def __init__(self, head: Head, source: FeatureSource) -> None:
-        self.head, self.source = head, source
+        self.head = head
+        self.source = source
         children = dict(source.named_children())
         self.module = nn.ModuleDict({"head": head} | children) if children else head
         """Its parameter names are those of checkpoints."""

@@ -76,7 +76,8 @@ def train_recipe(
     directories = [out] if out else list(runs_directory.glob(f"{name}-*"))
     if options.resume and (unfinished := find_unfinished_run(recipe, cached, directories)):
         recipe, cached, out = unfinished
-    settings, seeds = resolve_cached_settings(cached, find_head(recipe.head), recipe.settings), recipe.seeds or [0]
+    settings = resolve_cached_settings(cached, find_head(recipe.head), recipe.settings)
+    seeds = recipe.seeds or [0]
     if len(set(seeds)) < len(seeds) or min(seeds) < 0:
         raise UserError(f"{format_parameter('seeds')} must be distinct and not negative; got {seeds}.")
     if options.refit and settings.trains_backbone:
@@ -122,7 +123,8 @@ def create_model(
     )
     if isinstance(settings, FinetuneSettings) and settings.start_from:
         run = load_finished_runs(Path(settings.start_from))[0]
-        stored, current = run.labels[0].vocabulary, dataset.vocabulary
+        stored = run.labels[0].vocabulary
+        current = dataset.vocabulary
         if (stored.attrs, stored.objs) != (current.attrs, current.objs) or not np.array_equal(
             stored.seen, current.seen
         ):
@@ -134,7 +136,9 @@ def create_model(
 def _train_run(
     recipe: Recipe, settings: Settings, cached: CachedDataset, seed: int, directory: Path, options: TrainOptions
 ) -> TrainResult:
-    start, head_class, dataset = time.perf_counter(), find_head(recipe.head), cached.dataset
+    start = time.perf_counter()
+    head_class = find_head(recipe.head)
+    dataset = cached.dataset
     with lock_run_directory(directory):
         run = open_run(recipe, settings, cached, seed, directory, options.resume)
         is_tested = run.is_finished and run.result["test"] is not None
@@ -195,7 +199,8 @@ def _fit_run(run: Run, model: Model, tensorboard: bool) -> CachedDataset:
     with _create_summary_writer(run.directory) if tensorboard else nullcontext() as writer:
 
         def log_epoch(epochs: list[EpochRecord]) -> None:
-            run.record.epochs, last = epochs, epochs[-1]
+            run.record.epochs = epochs
+            last = epochs[-1]
             run.save()
             objective = get_objective(last["val"])
             logger.info(f"epoch {last['epoch']}: loss {last['loss']:.3f}, val {objective:.1f}, {last['seconds']:.1f} s")
@@ -203,7 +208,8 @@ def _fit_run(run: Run, model: Model, tensorboard: bool) -> CachedDataset:
                 if writer and value is not None:
                     writer.add_scalar(name, value, last["epoch"])
 
-        dataset, checkpoint = model.source.cached.dataset, run.directory / CHECKPOINT_FILE
+        dataset = model.source.cached.dataset
+        checkpoint = run.directory / CHECKPOINT_FILE
         run.record.epochs = fit_model(model, dataset, run.record.seed, checkpoint=checkpoint, on_epoch_end=log_epoch)
     cached = model.source.save(run.directory)
     run.record.cache = cached.store.describe()
@@ -217,9 +223,12 @@ def _evaluate_splits(
     mask, calibration, outcomes = assess_head(head, cached.dataset, create_feature_loader(cached, head), test)
     run.save_outcomes(outcomes)
     save_weights(head, run.directory / WEIGHTS_FILE, mask)
-    record, metrics = run.record, dict[str, WorldMetrics]()
-    record.score_form, record.calibration = head.score_form, calibration
-    record.device, record.precision = get_device_name(cached.device), get_dtype_name(head.context.dtype)
+    record = run.record
+    metrics: dict[str, WorldMetrics] = {}
+    record.score_form = head.score_form
+    record.calibration = calibration
+    record.device = get_device_name(cached.device)
+    record.precision = get_dtype_name(head.context.dtype)
     record.reproducible = cached.store.is_imported and is_import_reproducible(cached)
     for (split, world), outcome in outcomes.items():
         metrics.setdefault(split, {})[world] = compute_head_metrics(head, outcome)
@@ -230,7 +239,8 @@ def _evaluate_tags(
     run: Run, head: Head, cached: CachedDataset, mask: np.ndarray | None, novelty: NoveltyModel | None, test: bool
 ) -> dict[str, TagMetrics | None]:
     """Fit and store the tag model, and return the metrics of its tags by split."""
-    dataset, load_features = cached.dataset, create_feature_loader(cached, head)
+    dataset = cached.dataset
+    load_features = create_feature_loader(cached, head)
     model = fit_tag_model(head, dataset, load_features, mask, run.record.calibration, novelty)
     model.write(run)
     assessments = {

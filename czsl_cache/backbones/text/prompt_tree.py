@@ -39,7 +39,8 @@ class Branch:
     """Sorted prompts that are encoded in a single pass."""
 
     def __init__(self, prompts: np.ndarray, device: torch.device) -> None:
-        is_new, is_token = _find_new_nodes(prompts), prompts != PADDING
+        is_new = _find_new_nodes(prompts)
+        is_token = prompts != PADDING
         node = np.maximum.accumulate(np.where(is_new, is_new.cumsum().reshape(is_new.shape) - 1, PADDING), axis=0)
         ends = node[np.arange(len(node)), is_token.sum(1) - 1]
 
@@ -64,7 +65,8 @@ class Branch:
 
     def attend(self, qkv: Tensor, head_count: int) -> Tensor:
         """Return each node's attention over its path: [nodes, 3 × width] to [nodes, width]."""
-        width, count = qkv.shape[1] // 3, len(self.mask)
+        width = qkv.shape[1] // 3
+        count = len(self.mask)
         query, keys_and_values = qkv.split([width, 2 * width], dim=1)
         query = query.view(count, BLOCK_SIZE, head_count, -1).transpose(1, 2)
         keys_and_values = keys_and_values.index_select(0, self.context).view(

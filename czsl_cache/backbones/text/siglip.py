@@ -45,7 +45,10 @@ class SiglipTextTower:
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
-        self.device, self.dtype, self._load_weights, self._config = device, dtype, load_weights, config["text_cfg"]
+        self.device = device
+        self.dtype = dtype
+        self._load_weights = load_weights
+        self._config = config["text_cfg"]
         self.scale: float = config["scale"]
         """The inverse of the model's temperature."""
 
@@ -57,7 +60,8 @@ class SiglipTextTower:
     @cached_property
     def _parts(self) -> tuple[Mapping[str, Tensor], Any, nn.ModuleList, FrozenLayerNorm]:
         """The weights, the tokenizer, the blocks and the output norm."""
-        weights, eps = self._load_weights(), self._config.get("norm_kwargs", {}).get("eps", 1e-5)
+        weights = self._load_weights()
+        eps = self._config.get("norm_kwargs", {}).get("eps", 1e-5)
         is_tanh = self._config.get("act_kwargs", {}).get("approximate") == "tanh"
         return (
             weights,
@@ -77,7 +81,8 @@ class SiglipTextTower:
         for text, ids in zip(texts, tokens, strict=True):
             if len(ids) > self._config["context_length"]:
                 raise UserError(f"The prompt '{text[:80]}…' exceeds SigLIP's token limit. Shorten its labels.")
-        attend, outputs = partial(compute_attention, head_count=self._config["heads"]), []
+        attend = partial(compute_attention, head_count=self._config["heads"])
+        outputs = []
         with track_progress("Encoding prompts", len(texts)) as advance:
             for batch in torch.tensor(tokens).split(_BATCH_SIZE):
                 x = (weights["token_embedding.weight"][batch] + weights["positional_embedding"]).to(self.device)

@@ -46,7 +46,9 @@ class TextTower:
     def __init__(
         self, weights: Mapping[str, Tensor], config: Mapping[str, Any], device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.device, self.dtype, self._weights = device, dtype, weights
+        self.device = device
+        self.dtype = dtype
+        self._weights = weights
         self._head_count = config["text_cfg"].get("heads", 8)
         self._blocks = build_blocks(weights, "swish" if config["quick_gelu"] else "gelu", device, dtype)
         self._output_norm = FrozenLayerNorm(weights, "ln_final", device)
@@ -97,7 +99,8 @@ class TextTower:
         features = table.new_empty(len(tree.order), self.dim)
         node_count = offset = 0
         for branch in tree.branches:
-            x, node_count = table.index_select(0, branch.rows), node_count + len(branch)
+            x = table.index_select(0, branch.rows)
+            node_count = node_count + len(branch)
             with torch.autocast(self.device.type, enabled=False):
                 if x.requires_grad and node_count > self.capacity:
                     output = checkpoint(self._encode_branch, x, branch, use_reentrant=False, preserve_rng_state=False)
@@ -108,7 +111,8 @@ class TextTower:
         return features
 
     def _encode_branch(self, x: Tensor, branch: Branch) -> Tensor:
-        x, attend = x + self._positions[branch.depth], partial(branch.attend, head_count=self._head_count)
+        x = x + self._positions[branch.depth]
+        attend = partial(branch.attend, head_count=self._head_count)
         for depth, block in enumerate(self._blocks, 1):
             x = block(x, attend, branch.ends if depth == len(self._blocks) else None)
         return F.normalize(self._output_norm(x) @ self._projection, dim=-1)

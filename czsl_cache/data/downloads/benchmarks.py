@@ -44,12 +44,14 @@ def get_dataset(data: str, data_dir: Path, archives: Sequence[str] = ()) -> Data
         raise create_unknown_name_error("data set", data, DIRECTORY_NAMES)
     if name not in BENCHMARKS or has_labels_file(get_dataset_directory(name, data_dir)) or has_labels_file(Path(data)):
         return load_dataset(data, data_dir)
-    target, benchmark = get_dataset_directory(name, data_dir), BENCHMARKS[name]
+    target = get_dataset_directory(name, data_dir)
+    benchmark = BENCHMARKS[name]
     if target.exists() and any(target.iterdir()):
         raise UserError(f"{target} has files but no {METADATA_FILE}. Move it away, then repeat the command.")
     data_dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=data_dir) as temporary:
-        unpacked, staging = Path(temporary, "unpacked"), Path(temporary, "staging")
+        unpacked = Path(temporary, "unpacked")
+        staging = Path(temporary, "staging")
         for source in archives:
             unpack_archive(_fetch_archive(source, data_dir), unpacked)
         # What the user's archives lack is downloaded: the images come first, and the labels last.

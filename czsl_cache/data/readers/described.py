@@ -37,7 +37,8 @@ class DescribedData(NamedTuple):
 
 def read_described_table(description: Description, path: Path, all_columns: bool = False) -> Table:
     """Return the table of the description at `path`."""
-    table_path, names = resolve_path(description.table or "", path), description.column_names
+    table_path = resolve_path(description.table or "", path)
+    names = description.column_names
     try:
         return read_any_table(table_path, names, description.encoding, description.sheet, all_columns)
     except MissingHeaderError as error:
@@ -68,7 +69,8 @@ def read_described_data(
     if pattern := description.pattern:
         description = description.model_copy(update=_get_pattern_columns(pattern))
         table = read_pattern_table(root, files, pattern)
-        images, findings = table.get_column(IMAGE_FIELD), list[Finding]()
+        images = table.get_column(IMAGE_FIELD)
+        findings: list[Finding] = []
     else:
         table = table or read_described_table(description, path)
         images, findings = _match_images(table, description.column_names[0], root, files)
@@ -151,9 +153,13 @@ def _read_columns(
         if (index := table.find_column(key)) is not None
     }
     blank_values = set(map(normalize_label, description.blank_values))
-    columns, separators, errors, several_objects = list[Column](), {}, list[str](), list[str]()
+    columns: list[Column] = []
+    separators = {}
+    errors: list[str] = []
+    several_objects: list[str] = []
     for title in titles:
-        cells, is_object = table.get_column(title), not columns
+        cells = table.get_column(title)
+        is_object = not columns
         distinct_cells = set(cells)
         separators[title] = configured[title] if title in configured else detect_separators(distinct_cells, is_object)
         labels = {cell: split_cell(cell, separators[title], blank_values) for cell in distinct_cells}

@@ -35,6 +35,7 @@ def decode_text(content: bytes) -> tuple[str, str]:
     candidates: tuple[str, ...]
     candidates = _ENCODINGS if _NOT_WESTERN.search(sample.decode("cp1252", "replace")) else ("utf-8", "cp1252")
     if content[:64].count(0) > 16:  # UTF-16, perhaps without a byte-order mark.
-        sample, candidates = content[:4096], ("utf-8", "utf-16", "utf-16-le", "utf-16-be")
+        sample = content[:4096]
+        candidates = ("utf-8", "utf-16", "utf-16-le", "utf-16-be")
     encoding = chardet.detect(sample, include_encodings=candidates, prefer_superset=True)["encoding"] or "utf-8"
     return content.decode(encoding), encoding

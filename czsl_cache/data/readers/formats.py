@@ -102,7 +102,8 @@ def _read_workbook(path: Path, required: Sequence[str], sheet_name: str | None, 
             ]
             if sheet_name and not names:
                 raise create_unknown_name_error(f"sheet of {path}:", sheet_name, workbook.sheet_names)
-            sheets, has_several = [_load_sheet(workbook, name) for name in names], len(workbook.sheet_names) > 1
+            sheets = [_load_sheet(workbook, name) for name in names]
+            has_several = len(workbook.sheet_names) > 1
     except (CalamineError, OSError) as error:
         raise UserError(f"{path} is damaged, encrypted or not a workbook ({error}). {SAVE_HINT}") from error
 

@@ -21,7 +21,8 @@ def read_groups(table: Table, column: str | None) -> list[str]:
     """Return each row's normalized value in `column`: empty for a blank, placeholder or error, or no column."""
     if column is None:
         return [""] * len(table.rows)
-    index, normalize = table.header.index(column), cache(_normalize_value)
+    index = table.header.index(column)
+    normalize = cache(_normalize_value)
     return [normalize(row[index]) for row in table.rows]
 
 

@@ -15,7 +15,10 @@ from .formats import read_any_table
 from .groups import find_group_column
 from .table import Table, normalize_title, parse_split
 
-_SAMPLE_ROW_COUNT, _MAX_SCANNED_ENTRIES, _MAX_VALUE_COUNT, _MAX_LABEL_LENGTH = 3000, 500_000, 300, 60
+_SAMPLE_ROW_COUNT = 3000
+_MAX_SCANNED_ENTRIES = 500_000
+_MAX_VALUE_COUNT = 300
+_MAX_LABEL_LENGTH = 60
 _IMAGE_TITLE = re.compile(r"image|img|photo|picture|file|path|url")
 _OBJ_TITLE = re.compile(r"^obj|categor|class|^(product|article|item)?type$|^kind$")
 _ATTR_TITLE = re.compile(r"^attr|material|colou?r|fabric|pattern")
@@ -101,9 +104,11 @@ def _guess_images(columns: dict[str, list[str]], root: Path) -> tuple[str, Path 
 
 def _guess_label_columns(columns: dict[str, list[str]]) -> tuple[str | None, list[str]]:
     """Return the object column and the attribute columns. The first of these has a single value most often."""
-    value_counts, single_shares = {}, {}
+    value_counts = {}
+    single_shares = {}
     for title, cells in columns.items():
-        key, distinct_cells = normalize_title(title), set(cells) - {""}
+        key = normalize_title(title)
+        distinct_cells = set(cells) - {""}
         is_named = bool(_OBJ_TITLE.search(key) or _ATTR_TITLE.search(key))
         if not is_named and all(
             _NUMERIC_CELL.fullmatch(cell) or parse_split(cell) != UNSPLIT for cell in distinct_cells

@@ -32,8 +32,10 @@ def read_metadata(directory: Path) -> list[Row]:
         raise UserError(f"{path} was refused: it is damaged or not plain data ({error}). Download it again.") from error
     if not isinstance(records, list | tuple) or not all(isinstance(record, dict) for record in records):
         raise UserError(f"{path} must be a list of records with image, attr, obj and set.")
-    rows, errors = [], []
-    parse_label, parse_split_name = cache(_parse_label), cache(parse_split)
+    rows = []
+    errors = []
+    parse_label = cache(_parse_label)
+    parse_split_name = cache(parse_split)
     for index, record in enumerate(records):
         image, attr, obj, split_name = values = [record.get(field, record.get(field.encode(), "")) for field in _FIELDS]
         if any(value in _UNLABELLED for value in (attr, obj, split_name)):
@@ -85,7 +87,8 @@ def read_layout(directory: Path, name: str, source: str) -> Dataset:
     Each image keeps the split of its record. A missing pair list is derived from the rows of its split.
     """
     list_directory = directory / PAIR_LIST_DIRECTORY
-    records, listed = read_metadata(directory), read_pair_lists(list_directory)
+    records = read_metadata(directory)
+    listed = read_pair_lists(list_directory)
     list_paths = _find_pair_lists(list_directory)
     listed += dict.fromkeys(Row("", row.attr, row.obj, row.split) for row in records if row.split not in list_paths)
     get_key = cache(normalize_label)

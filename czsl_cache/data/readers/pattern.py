@@ -9,7 +9,10 @@ from ...errors import UserError
 from .table import Table
 
 _FIELD = re.compile(r"\{([^{}/]+)\}")
-IMAGE_FIELD, OBJ_FIELD, SET_FIELD, GROUP_FIELD = "image", "obj", "set", "group"
+IMAGE_FIELD = "image"
+OBJ_FIELD = "obj"
+SET_FIELD = "set"
+GROUP_FIELD = "group"
 
 
 def get_attr_fields(pattern: str) -> list[str]:
@@ -33,7 +36,8 @@ def read_pattern_table(root: Path, files: Sequence[str], pattern: str) -> Table:
 
     @cache
     def parse_directory(directory: str) -> list[str]:
-        first, last = lazy.match(directory), greedy.match(directory)
+        first = lazy.match(directory)
+        last = greedy.match(directory)
         return [cell.strip() for cell in first.groups()] if first and last and first.groups() == last.groups() else []
 
     rows = [[file, *cells] for file in files if (cells := parse_directory(file[: file.rfind("/") + 1]))]

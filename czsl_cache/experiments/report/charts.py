@@ -6,7 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 420, 290, 48, 42, 14
+WIDTH = 420
+HEIGHT = 290
+LEFT = 48
+BOTTOM = 42
+MARGIN = 14
 
 
 class Chart(NamedTuple):

@@ -15,18 +15,24 @@ from ...metrics.bootstrap import bootstrap_auc, compute_interval
 from ...metrics.outcomes import SEEN, UNSEEN
 from ...metrics.protocol import Margins, compute_harmonic_means, compute_metrics
 
-MAX_MATRIX_LABELS, MAX_ERRORS, MAX_UNSEEN_PAIRS, MAX_MATCHES = 20, 16, 20, 4
+MAX_MATRIX_LABELS = 20
+MAX_ERRORS = 16
+MAX_UNSEEN_PAIRS = 20
+MAX_MATCHES = 4
 
 TemplateVariables = dict[str, object]
 
 
 def describe_run(run: Run, split: str, world: str, folders: Folders) -> TemplateVariables:
     """Return the run's metrics, and its predictions at the bias with the best harmonic mean."""
-    dataset, outcomes = run.labels[0], run.load_outcomes(split, world)
-    margins, truth = Margins.from_outcomes(outcomes), outcomes.truth
+    dataset = run.labels[0]
+    outcomes = run.load_outcomes(split, world)
+    margins = Margins.from_outcomes(outcomes)
+    truth = outcomes.truth
     biases, seen, unseen = margins.compute_curve()
     bias = float(biases[np.nan_to_num(compute_harmonic_means(seen, unseen)).argmax()])
-    predicted, load_thumbnail = outcomes.predict_pairs(bias)[:, 0], _create_thumbnail_loader(run, split, folders)
+    predicted = outcomes.predict_pairs(bias)[:, 0]
+    load_thumbnail = _create_thumbnail_loader(run, split, folders)
 
     def format_pair(pair: int) -> str:
         return " ".join(dataset.vocabulary.names(pair))
@@ -36,7 +42,8 @@ def describe_run(run: Run, split: str, world: str, folders: Folders) -> Template
         return load_thumbnail(row) | labels
 
     pairs, first_rows, inverse, counts = np.unique(truth, return_index=True, return_inverse=True, return_counts=True)
-    accuracies, is_unseen = 100 * np.bincount(inverse, predicted == truth) / counts, outcomes.unseen[first_rows]
+    accuracies = 100 * np.bincount(inverse, predicted == truth) / counts
+    is_unseen = outcomes.unseen[first_rows]
     top_scores = outcomes.scores[:, :, 0]
     confidence = np.maximum(top_scores[:, SEEN], top_scores[:, UNSEEN] + bias)
     error_rows = [row for row in np.argsort(-confidence, kind="stable") if predicted[row] != truth[row]][:MAX_ERRORS]
@@ -63,11 +70,13 @@ def describe_run(run: Run, split: str, world: str, folders: Folders) -> Template
 
 def _compute_confusions(dataset: Dataset, truth: np.ndarray, predicted: np.ndarray) -> Iterator[TemplateVariables]:
     """Yield a confusion matrix of the attributes and one of the objects, over the labels with the most errors."""
-    decode, label_names = dataset.encoding.decode, (dataset.attrs, dataset.objs)
+    decode = dataset.encoding.decode
+    label_names = (dataset.attrs, dataset.objs)
     columns = zip(("Attribute", "Object"), label_names, decode(truth), decode(predicted), strict=True)
     for title, names, targets, predictions in columns:
         counts = Counter(zip(targets.tolist(), predictions.tolist(), strict=True))
-        totals, is_error = np.bincount(targets, minlength=len(names)), targets != predictions
+        totals = np.bincount(targets, minlength=len(names))
+        is_error = targets != predictions
         error_counts = np.bincount(np.append(targets[is_error], predictions[is_error]).clip(0), minlength=len(names))
         labels = np.sort(np.argsort(-error_counts, kind="stable")[:MAX_MATRIX_LABELS]).tolist()
         rows = [

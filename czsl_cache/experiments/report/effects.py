@@ -55,10 +55,12 @@ def _estimate_variance_shares(values: np.ndarray, groups: Sequence[np.ndarray]) 
     if residual_degrees < MIN_RESIDUAL_DEGREES or np.allclose(values, values[0]):
         return [None] * len(groups)
     total = float(values.var() * len(values))
-    noise, shares = max(residual / residual_degrees, 1e-12 * total), list[float | None]()
+    noise = max(residual / residual_degrees, 1e-12 * total)
+    shares: list[float | None] = []
     for index in range(len(groups)):
         reduced_residual, reduced_rank = fit_factors([*groups[:index], *groups[index + 1 :]])
-        explained, degrees = reduced_residual - residual, rank - reduced_rank
+        explained = reduced_residual - residual
+        degrees = rank - reduced_rank
         p_value = fdtrc(degrees, residual_degrees, explained / degrees / noise) if degrees else 1.0
         is_significant = p_value * len(groups) < SIGNIFICANCE_LEVEL
         shares.append((explained - degrees * noise) / (total + noise) if is_significant else None)
@@ -75,12 +77,15 @@ def compute_effect_sizes(trials: Sequence[TrialRecord], objective: str, inactive
     values = np.array([trial["value"] for trial in trials])
     is_complete = np.array([trial["state"] == "complete" for trial in trials])
     names = [name for name in find_differing_settings([trial["settings"] for trial in trials]) if name not in inactive]
-    groups, axes, effects = [], [], []
+    groups = []
+    axes = []
+    effects = []
     for name in names:
         samples = [trial["settings"][name] for trial in trials]
         is_numeric = all(type(value) in (int, float) for value in samples)
         levels, group = np.unique(samples if is_numeric else list(map(str, samples)), return_inverse=True)
-        x, labels = group.astype(float), {float(index): str(level) for index, level in enumerate(levels)}
+        x = group.astype(float)
+        labels = {float(index): str(level) for index, level in enumerate(levels)}
         if is_numeric and len(levels) > 6:
             # The axis is logarithmic if that spreads the values more evenly.
             is_log = levels[0] > 0 and _compute_max_gap(np.log(levels)) < _compute_max_gap(levels)

@@ -18,7 +18,8 @@ from .tags import describe_tags
 
 def render_report(directories: Sequence[Path], split: str | None, world: str, folders: Folders) -> str:
     """Return the HTML page on runs and sweeps. Without `split`, it shows test if every run was scored on it."""
-    runs, sweeps = [], []
+    runs = []
+    sweeps = []
     for directory in directories:
         if (directory / SWEEP_FILE).exists():
             sweep = read_json(directory / SWEEP_FILE, SWEEP_FORMAT)

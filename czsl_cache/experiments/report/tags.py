@@ -17,7 +17,8 @@ def describe_tags(run: Run, split: str) -> TemplateVariables | None:
     """Return None if the run stores no outcomes of tags."""
     if not (outcomes := load_tag_outcomes(run, split)):
         return None
-    series, tables = [], []
+    series = []
+    tables = []
     for index, (column, (curve, counts)) in enumerate(zip(run.labels[0].columns, outcomes, strict=False)):
         # One point for each percent of coverage, and the end of the curve.
         points = np.unique(np.searchsorted(curve[0], np.arange(MIN_COVERAGE, 102)).clip(max=curve.shape[1] - 1))

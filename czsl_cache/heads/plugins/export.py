@@ -111,7 +111,8 @@ class _DependencyClosure:
 
     def __init__(self, head: type[Head]) -> None:
         self.statements: list[str] = []
-        self._module, functions = head.__module__, _get_functions(head)
+        self._module = head.__module__
+        functions = _get_functions(head)
         self._globals = functions[0].__globals__ if functions else vars(sys.modules[self._module])
         filename = functions[0].__code__.co_filename if functions else self._globals.get("__file__", "")
         self._sources = [*self._globals.get("_ih", ()), self._read_source(filename)]  # `_ih` is IPython's history.
@@ -179,7 +180,8 @@ class _DependencyClosure:
         statements: list[str] = []
         for node in bindings:
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                module, statement = alias.name, f"import {ast.unparse(alias)}"
+                module = alias.name
+                statement = f"import {ast.unparse(alias)}"
                 if isinstance(node, ast.ImportFrom):
                     module = resolve_name("." * node.level + (node.module or ""), self._globals.get("__package__"))
                     statement = f"from {module} {statement}"
@@ -189,10 +191,13 @@ class _DependencyClosure:
 
     def _add_definition(self, name: str, value: Any) -> bool:
         """Add the `def` or `class` statement that created `value`. Return whether it was found."""
-        nodes, line, functions = self._nodes, getattr(value, "__firstlineno__", None), _get_functions(value)
+        nodes = self._nodes
+        line = getattr(value, "__firstlineno__", None)
+        functions = _get_functions(value)
         if functions:
             code = functions[0].__code__
-            nodes, line = _parse_statements(self._read_source(code.co_filename)), code.co_firstlineno
+            nodes = _parse_statements(self._read_source(code.co_filename))
+            line = code.co_firstlineno
         path = value.__qualname__.replace(".<locals>", "").split(".")
         for node, scopes in reversed(nodes):
             if not isinstance(node, _Definition) or [scope.name for scope in (*scopes, node)] != path:

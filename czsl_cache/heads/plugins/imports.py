@@ -53,7 +53,8 @@ class _PrivatePackage(MetaPathFinder, Loader):
     """Imports `files` from memory as submodules of `name`, so only the content that was hashed is executed."""
 
     def __init__(self, name: str, files: dict[str, SourceFile]) -> None:
-        self.name, self._files = name, files
+        self.name = name
+        self._files = files
         self._top_level_names = {path.partition("/")[0].removesuffix(".py") for path in files}
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -82,14 +83,16 @@ class _PrivatePackage(MetaPathFinder, Loader):
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
         if level == 0 and name.partition(".")[0] in self._top_level_names:
-            globals, level = {"__package__": self.name}, 1
+            globals = {"__package__": self.name}
+            level = 1
         return builtins.__import__(name, globals, locals, fromlist, level)
 
 
 def execute_module(name: str, file: SourceFile, imports: dict[str, SourceFile]) -> ModuleType:
     """Return the module `name`, executing `file` on the first call. Only this module can import `imports`."""
     if name not in sys.modules:
-        package, module = _PrivatePackage(f"{name}_imports", imports), ModuleType(name)
+        package = _PrivatePackage(f"{name}_imports", imports)
+        module = ModuleType(name)
         if imports:
             sys.meta_path.append(package)
             module.__package__ = package.name

@@ -20,7 +20,8 @@ def open_image(path: str | Path, min_side: int) -> Image.Image:
     """Return an upright sRGB image, with transparency composited on white."""
     with Image.open(path) as file:
         file.draft(None, (min_side, min_side))  # Decodes a large JPEG at a reduced scale.
-        image, profile = ImageOps.exif_transpose(file), file.info.get("icc_profile")
+        image = ImageOps.exif_transpose(file)
+        profile = file.info.get("icc_profile")
     if image.mode.startswith("I"):  # 16-bit greyscale.
         image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
@@ -40,7 +41,8 @@ def render_view(image: Image.Image, view: str, config: dict[str, Any]) -> np.nda
         width, height = map(int, size)
         return np.asarray(image.resize((width, height), Image.Resampling[config["interpolation"].upper()], box))
 
-    source, size = np.array(image.size), np.array(config["size"])
+    source = np.array(image.size)
+    size = np.array(config["size"])
     if view == "aspect":  # The whole image, as a grid of about `target_patches` patches.
         ratio = source.max() / source.min()
         short_side = max(1, round(math.sqrt(config["target_patches"] / ratio)))
@@ -52,7 +54,8 @@ def render_view(image: Image.Image, view: str, config: dict[str, Any]) -> np.nda
         pixels = resize_image(np.maximum(1, np.round(source * size[axis] / source[axis])))
         fill = np.median(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]), axis=0)
     else:  # The centre crop of the scaled image.
-        scaled, mode = np.broadcast_to(config["resize"], 2), config["resize_mode"]
+        scaled = np.broadcast_to(config["resize"], 2)
+        mode = config["resize_mode"]
         if mode == "shortest" and isinstance(config["resize"], int):
             scaled = scaled * source // source.min()
         elif mode != "squash":
@@ -60,7 +63,8 @@ def render_view(image: Image.Image, view: str, config: dict[str, Any]) -> np.nda
         crop_size = np.minimum(scaled, size)
         start = np.round((scaled - crop_size) / 2)
         box = *(start * source / scaled), *((start + crop_size) * source / scaled)
-        pixels, fill = resize_image(crop_size, box), config["fill"]
+        pixels = resize_image(crop_size, box)
+        fill = config["fill"]
     canvas = np.full((size[1], size[0], 3), fill, np.uint8)
     top, left = (size[::-1] - pixels.shape[:2]) // 2
     canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
@@ -74,7 +78,8 @@ class Model:
 
     def predict(self, path: str | Path, tag_novel: bool = False) -> dict[str, Any]:
         """Return the image's most probable pair and each column's tags, with the keys of `czsl predict --json`."""
-        config, preprocessing = self.config, self.config["preprocessing"]
+        config = self.config
+        preprocessing = self.config["preprocessing"]
         image = open_image(path, preprocessing["min_decoded_side"])
         inputs = {view: render_view(image, view, preprocessing)[None] for view in config["inputs"]}
         pairs, *columns, novelty = (output[0] for output in self.session.run(config["outputs"], inputs))

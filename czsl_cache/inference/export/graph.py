@@ -26,7 +26,9 @@ class TagGraph(nn.Module):
 
     def __init__(self, backbone: Backbone, inputs: Mapping[str, Input], scorer: TagScorer) -> None:
         super().__init__()
-        self.head, self._scorer, self._inputs = scorer.head, scorer, inputs
+        self.head = scorer.head
+        self._scorer = scorer
+        self._inputs = inputs
         self.tower = _create_tower(backbone, "aspect" in list_views(inputs))
         self._mean, self._std = 255 * torch.tensor([backbone.preprocess.mean, backbone.preprocess.std])
 
@@ -84,7 +86,8 @@ class _TraceableLayout(TokenLayout):
 
     def prepare(self, has_variable_grid: bool) -> "_TraceableLayout":
         """Tabulate the matrices. That of side n is rows n (n − 1) / 2 to n (n + 1) / 2 of its table."""
-        self._has_variable_grid, max_side = has_variable_grid, max(MAX_PATCHES, *self.grid)
+        self._has_variable_grid = has_variable_grid
+        max_side = max(MAX_PATCHES, *self.grid)
         sides = range(1, max_side + 1)
         self._interpolation_tables = [
             torch.cat([_compute_interpolation_matrix(source_side, side) for side in sides]) for source_side in self.grid
@@ -129,7 +132,8 @@ class _LibraryGraph(LibraryTower):
     def __init__(self, tower: LibraryTower, has_variable_grid: bool) -> None:
         network = tower._get_network(tower.layout.grid)
         vars(self).update(vars(tower))
-        self.network, self._has_variable_grid = network, has_variable_grid
+        self.network = network
+        self._has_variable_grid = has_variable_grid
         del self.blocks  # They are part of `network`.
         if has_variable_grid and self._is_timm:
             network.patch_embed.img_size = None  # Disables timm's assertion of the input size.

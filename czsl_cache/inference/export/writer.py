@@ -26,7 +26,9 @@ from ..session import InferenceSession, list_views
 from .graph import TagGraph
 
 FORMAT = 1
-MODEL_FILE, DESCRIPTION_FILE, SCRIPT_FILE = "model.onnx", "model.json", "predict.py"
+MODEL_FILE = "model.onnx"
+DESCRIPTION_FILE = "model.json"
+SCRIPT_FILE = "predict.py"
 OPSET = 20
 MAX_MODEL_BYTES = 2_000_000_000
 """Protocol Buffers limit a file to 2 GiB."""
@@ -59,7 +61,8 @@ def export_run(
         output.check()
     selector = TagSelector.create(run, target_precision)
     session = InferenceSession(run, torch.device("cpu"), cache_directory, precision="float32")
-    description, scorer = _describe_model(session, selector, target_precision), session.get_scorer(None, None)
+    description = _describe_model(session, selector, target_precision)
+    scorer = session.get_scorer(None, None)
     assert isinstance(scorer, TagScorer)
     graph = TagGraph(session.backbone, session.inputs, scorer).eval()
     if (byte_count := sum(tensor.nbytes for tensor in graph.state_dict().values())) > MAX_MODEL_BYTES:
@@ -139,7 +142,8 @@ def _silence_exporter() -> Iterator[None]:
 
 
 def _write_onnx(graph: TagGraph, session: InferenceSession, description: dict[str, Any], path: Path) -> None:
-    preprocess, views = session.backbone.preprocess, description["inputs"]
+    preprocess = session.backbone.preprocess
+    views = description["inputs"]
     sample = render_inputs(preprocess, _create_sample(_SAMPLE_SIZES[0]), views)
     batch, rows, columns = (torch.export.Dim(name) for name in ("batch", "rows", "columns"))
     shapes = [
@@ -173,12 +177,14 @@ def _verify_onnx(session: InferenceSession, scorer: TagScorer, description: dict
     """Return the largest difference from the probabilities of `predict`, or raise `RunError` if it is excessive."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    preprocess, views, errors = session.backbone.preprocess, description["inputs"], []
+    onnx_session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    preprocess = session.backbone.preprocess
+    views = description["inputs"]
+    errors = []
     for image in map(_create_sample, _SAMPLE_SIZES):
         scores = scorer(session.encode_views([[preprocess.view(image, view, "") for view in views]], session.inputs))
         inputs = {view: x[None] for view, x in zip(views, render_inputs(preprocess, image, views), strict=True)}
-        outputs = session.run(description["outputs"][:-1], inputs)
+        outputs = onnx_session.run(description["outputs"][:-1], inputs)
         errors += [np.abs(x - y.numpy()).max() for x, y in zip(outputs, [scores.pairs, *scores.columns], strict=True)]
     if not (error := float(np.max(errors))) <= MAX_PROBABILITY_ERROR:
         raise RunError(
