@@ -28,7 +28,8 @@ class CallSyntax:
         return f"`{name}`" if value is None else f"{name}={value!r}"
 
     def format_call(self, function: str, arguments: dict[str, object]) -> str:
-        return f"czsl_cache.{function}({', '.join(self.format_parameter(*item) for item in arguments.items())})"
+        parameters = ", ".join(self.format_parameter(name, value) for name, value in arguments.items())
+        return f"czsl_cache.{function}({parameters})"
 
 
 call_syntax = ContextVar("call_syntax", default=CallSyntax())  # noqa: B039
@@ -41,7 +42,8 @@ def format_parameter(name: str, value: object = None) -> str:
 
 def format_call(function: str, **arguments: object) -> str:
     """Return a call of a public function in the caller's syntax. Arguments that are None are omitted."""
-    return call_syntax.get().format_call(function, {k: value for k, value in arguments.items() if value is not None})
+    given_arguments = {name: value for name, value in arguments.items() if value is not None}
+    return call_syntax.get().format_call(function, given_arguments)
 
 
 def format_items(lines: Sequence[str], limit: int | None = 20) -> str:

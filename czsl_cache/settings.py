@@ -22,8 +22,14 @@ class ValidatedModel(BaseModel):
         try:
             return cls(**values)
         except ValidationError as error:
-            errors = [(f"{e['loc'][0]} = {e['input']!r}: " if e["loc"] else "") + e["msg"] for e in error.errors()]
-            raise UserError(f"Invalid {kind}:{format_items(errors)}") from error
+            messages = [_format_validation_error(details) for details in error.errors()]
+            raise UserError(f"Invalid {kind}:{format_items(messages)}") from error
+
+
+def _format_validation_error(details: Mapping[str, Any]) -> str:
+    if not details["loc"]:
+        return details["msg"]
+    return f"{details['loc'][0]} = {details['input']!r}: {details['msg']}"
 
 
 def create_optional_field(default: Any, **arguments: Any) -> Any:
@@ -75,12 +81,17 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """Return `KEY=VALUE` strings as a dictionary. A value is read as in TOML, where text needs no quotes."""
     values = {}
     for assignment in assignments:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
+        key, equals, text = assignment.partition("=")
         if not equals:
             raise UserError(f"{format_parameter('settings')} takes KEY=VALUE, not '{assignment}'.")
-        try:
-            values[key] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
-            items = [item.strip() for item in text[1:-1].split(",")]  # A shell turns ["a","b"] into [a,b].
-            values[key] = items if text.startswith("[") and text.endswith("]") else text
+        values[key.strip()] = _parse_value(text.strip())
     return values
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        if text.startswith("[") and text.endswith("]"):  # A shell turns ["a","b"] into [a,b].
+            return [item.strip() for item in text[1:-1].split(",")]
+        return text

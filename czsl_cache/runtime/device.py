@@ -10,6 +10,10 @@ import torch
 
 from ..errors import UserError, format_parameter
 
+# The parameters of `mallopt`, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
 
 def select_device(name: str | None = None) -> torch.device:
     """Return the device `name`, by default the fastest available. Under torchrun, `LOCAL_RANK` selects the GPU."""
@@ -28,7 +32,8 @@ def select_device(name: str | None = None) -> torch.device:
             # By default, cuDNN rounds the inputs of a float32 convolution to a 10-bit mantissa.
             torch.backends.cudnn.allow_tf32 = False
     except (RuntimeError, AssertionError, ImportError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        first_line = str(error).strip().partition("\n")[0]
+        reason = first_line.partition(". ")[0]
         raise UserError(
             f"torch {torch.__version__} cannot use the device '{name}' ({reason}). Check its driver and that "
             f"this torch build supports it, or pass {format_parameter('device', 'cpu')}."
@@ -91,8 +96,6 @@ def get_free_bytes(device: torch.device) -> int:
 def retain_freed_memory() -> None:
     """Stop glibc from returning each large tensor to the kernel, which then has to clear it again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold = -1
-        mmap_threshold = -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 256 << 20)
-        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 256 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # -1 disables trimming.

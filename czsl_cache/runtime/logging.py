@@ -39,6 +39,7 @@ def track_progress(title: str, total: int | None) -> Iterator[Callable[[int], No
             bar.advance(task, count)
             if bar.disable and time.monotonic() - last_logged > 30:
                 last_logged = time.monotonic()
-                logger.info(f"{title}: {bar.tasks[0].completed:,.0f}" + (f" of {total:,}" if total else ""))
+                total_suffix = f" of {total:,}" if total else ""
+                logger.info(f"{title}: {bar.tasks[0].completed:,.0f}{total_suffix}")
 
         yield advance

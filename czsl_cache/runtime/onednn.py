@@ -20,6 +20,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }  # fmt: skip
 _POST_OPERATIONS = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh")}
 _OPERATOR_ERRORS = (AttributeError, RuntimeError, TypeError)
+_BATCH_SIZE_HINT = 1024
+"""The number of input rows for which oneDNN chooses the layout of a packed weight."""
 
 
 def _is_supported(weight: Tensor) -> bool:
@@ -47,11 +49,12 @@ class PackedLinear:
 
     def compute_product(self, x: Tensor, activation: Activation = "none", transposed: bool = False) -> Tensor:
         """Apply the map, or with `transposed` its adjoint. A failure of oneDNN disables it for this map."""
-        weight, bias = (self.weight.T, None) if transposed else (self.weight, self.bias)
+        weight = self.weight.T if transposed else self.weight
+        bias = None if transposed else self.bias
         if self.uses_onednn:
             with suppress(*_OPERATOR_ERRORS):
                 if transposed not in self._packed_weights:
-                    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
+                    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _BATCH_SIZE_HINT)
                     self._packed_weights[transposed] = packed
                 operation, algorithm = _POST_OPERATIONS.get(activation, (activation, ""))
                 packed = self._packed_weights[transposed]

@@ -14,7 +14,10 @@ from .atomic import write_atomically
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], compress: bool = True) -> None:
     with write_atomically(path) as temporary, temporary.open("wb") as file:
-        (np.savez_compressed if compress else np.savez)(file, **arrays)
+        if compress:
+            np.savez_compressed(file, **arrays)
+        else:
+            np.savez(file, **arrays)
 
 
 def read_arrays(path: Path, required: tuple[str, ...] = ()) -> dict[str, np.ndarray]:

@@ -16,11 +16,19 @@ def _format_digest_prefix(body: bytes) -> bytes:
     return b'{"digest": "%s",' % xxhash.xxh3_128_hexdigest(body).encode()
 
 
+def _has_valid_digest(text: bytes) -> bool:
+    _, _, body = text.partition(b",")
+    return text.startswith(_format_digest_prefix(body))
+
+
 def write_json(path: Path, document: Mapping[str, object], with_checksum: bool = False) -> None:
     """Write `document` atomically. If `with_checksum`, its first key is a digest of the remaining text."""
     document = {key: value for key, value in document.items() if key != "digest"}
     text = json.dumps(document, indent=None if with_checksum else 1, allow_nan=False).encode() + b"\n"
-    write_file(path, _format_digest_prefix(text[1:]) + text[1:] if with_checksum else text)
+    if with_checksum:
+        body = text.removeprefix(b"{")
+        text = _format_digest_prefix(body) + body
+    write_file(path, text)
 
 
 def read_json(
@@ -34,7 +42,7 @@ def read_json(
     """
     try:
         text = path.read_bytes()
-        if with_checksum and not text.startswith(_format_digest_prefix(text.partition(b",")[2])):
+        if with_checksum and not _has_valid_digest(text):
             raise ValueError("its digest does not match")
         document = json.loads(filter_bytes(text))
         version = int(document["format"])

@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock, SoftFileLease, lock_descriptor
 
 LEASE_SECONDS = 20.0
+_NO_TIMEOUT = -1
 _FLOCK_UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524}  # 524 is the kernel's ENOTSUPP.
 
 
@@ -23,6 +24,6 @@ def create_lock(path: Path, blocking: bool = True) -> BaseFileLock:
     except OSError as error:
         if error.errno not in _FLOCK_UNSUPPORTED:
             raise
-        timeout = -1 if blocking else 1.25 * LEASE_SECONDS
+        timeout = _NO_TIMEOUT if blocking else 1.25 * LEASE_SECONDS
         return SoftFileLease(path.with_name(f"{path.name}.lease"), lease_duration=LEASE_SECONDS, timeout=timeout)
-    return FileLock(path, timeout=-1 if blocking else 0)
+    return FileLock(path, timeout=_NO_TIMEOUT if blocking else 0)

@@ -41,23 +41,28 @@ class OutputFile:
         """Raise `UserError` if writing would lose the existing file. Call it before any long computation."""
         if self.overwrite or not self.path.exists():
             return
-        record = self._read_record()
+        if reason := self._find_conflict():
+            raise UserError(
+                f"{self.path} exists and does not hold {self.description} that this command can reproduce: {reason}. "
+                f"Choose another output path, or pass {format_parameter('overwrite', True)} to replace it."
+            )
+
+    def _find_conflict(self) -> str | None:
+        """Return the reason why the existing file is not reproducible, or None if it is."""
         if not self.path.is_file():
-            reason = "it is not a regular file"
-        elif not self.path.stat().st_size or (not record and self.is_reproducible(self.path)):
-            return
-        elif not record:
-            reason = "there is no record that this command wrote it"
-        elif (sources := record.get(_hash_file(self.path))) is None:
-            reason = "it was edited after it was written"
-        elif not self._hash_sources().issuperset(sources):
-            reason = "it was written from other inputs"
-        else:
-            return
-        raise UserError(
-            f"{self.path} exists and does not hold {self.description} that this command can reproduce: {reason}. "
-            f"Choose another output path, or pass {format_parameter('overwrite', True)} to replace it."
-        )
+            return "it is not a regular file"
+        if self.path.stat().st_size == 0:
+            return None
+
+        record = self._read_record()
+        if not record:
+            return None if self.is_reproducible(self.path) else "there is no record that this command wrote it"
+        sources = record.get(_hash_file(self.path))
+        if sources is None:
+            return "it was edited after it was written"
+        if not self._hash_sources().issuperset(sources):
+            return "it was written from other inputs"
+        return None
 
     @contextmanager
     def replace(self) -> Iterator[Path]:
@@ -70,7 +75,8 @@ class OutputFile:
                 self.check()
             # The previous content stays in the record, in case the process is killed before the rename.
             record = {key: sources for key, sources in self._read_record().items() if key == previous_digest}
-            write_file(self._record_path, json.dumps(record | {digest: sorted(self._hash_sources())}))
+            record[digest] = sorted(self._hash_sources())
+            write_file(self._record_path, json.dumps(record))
 
     def write(self, content: str | bytes) -> None:
         with self.replace() as temporary_path:

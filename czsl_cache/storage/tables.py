@@ -11,12 +11,14 @@ from .atomic import write_file
 _FORMULA = r"'*[=+\-@\t\r]"
 
 
+def _escape_formulas(row: Sequence[object]) -> list[object]:
+    return [f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) else cell for cell in row]
+
+
 def format_csv(rows: Iterable[Sequence[object]]) -> str:
     """Return CSV text. A cell that a spreadsheet would evaluate as a formula is prefixed with an apostrophe."""
     text = io.StringIO()
-    csv.writer(text).writerows(
-        [f"'{cell}" if isinstance(cell, str) and re.match(_FORMULA, cell) else cell for cell in row] for row in rows
-    )
+    csv.writer(text).writerows(map(_escape_formulas, rows))
     return text.getvalue()
 
 

@@ -1,4 +1,4 @@
-"""Weights on disk: safetensors files that carry a format version, notes and a digest."""
+"""Weights on disk: safetensors files that carry a format version, metadata and a digest."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -22,25 +22,27 @@ FORMAT = 1
 def compute_tensors_digest(tensors: Mapping[str, Tensor]) -> str:
     digest = xxhash.xxh3_128()
     for name in sorted(tensors):
-        digest.update(tensors[name].detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        values = tensors[name].detach().cpu().contiguous().reshape(-1)
+        digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
-def _hash_header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+def _hash_header(tensors: Mapping[str, Tensor], header: Mapping[str, str]) -> str:
     layout = [(name, list(tensors[name].shape), str(tensors[name].dtype)) for name in sorted(tensors)]
-    return xxhash.xxh3_128_hexdigest(json.dumps([layout, metadata["format"], metadata["notes"]]).encode())
+    return xxhash.xxh3_128_hexdigest(json.dumps([layout, header["format"], header["notes"]]).encode())
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
     cpu_tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    metadata = {"format": str(FORMAT), "notes": json.dumps(notes), "digest": compute_tensors_digest(cpu_tensors)}
-    metadata["header"] = _hash_header(cpu_tensors, metadata)
+    header = {"format": str(FORMAT), "notes": json.dumps(notes), "digest": compute_tensors_digest(cpu_tensors)}
+    header["header"] = _hash_header(cpu_tensors, header)
+
     require_space(path.parent, sum(tensor.nbytes for tensor in cpu_tensors.values()))
     with write_atomically(path) as temporary:
         temporary.touch()
-        mode = temporary.stat().st_mode  # save_file would leave the file readable by its owner alone.
+        mode = temporary.stat().st_mode  # save_file would leave the file readable only by its owner.
         try:
-            save_file(cpu_tensors, temporary, metadata)
+            save_file(cpu_tensors, temporary, header)
         except SafetensorError as error:
             raise OSError(None, str(error)) from error
         temporary.chmod(mode)
@@ -62,11 +64,11 @@ def read_tensor_metadata(path: Path) -> Any:
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
-    """Return the tensors and the notes. Raise `DamagedFileError` if they do not match their digests."""
+    """Return the tensors and the metadata. Raise `DamagedFileError` if they do not match their digests."""
     with _open_tensors(path) as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        metadata = file.metadata()
-        digests = compute_tensors_digest(tensors), _hash_header(tensors, metadata)
-        if digests != (metadata["digest"], metadata["header"]):
+        header = file.metadata()
+        digests = compute_tensors_digest(tensors), _hash_header(tensors, header)
+        if digests != (header["digest"], header["header"]):
             raise ValueError("its digest does not match")
-        return tensors, json.loads(metadata["notes"])
+        return tensors, json.loads(header["notes"])
