@@ -1,5 +1,6 @@
 """The reduction of a score matrix to each image's top seen and top unseen candidates."""
 
+import math
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ SEEN = 0
 UNSEEN = 1
 _CHUNK_SIZE = 1 << 17
 _SCORES_PER_THREAD = 1 << 22
+_MAX_THREAD_COUNT = 4
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,17 @@ class OutcomeCollector:
             self._add_device_block(block)
             return
         block = np.asarray(block)
-        parts = np.array_split(block, min(len(block), -(-block.size // _SCORES_PER_THREAD)))
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-            for scores, columns in (pool.map if len(parts) > 1 else map)(self._find_top_scores, parts):
-                self._scores.append(scores)
-                self._columns.append(columns)
+        part_count = min(len(block), math.ceil(block.size / _SCORES_PER_THREAD))
+        parts = np.array_split(block, part_count)
+        if part_count == 1:
+            results = [self._find_top_scores(parts[0])]
+        else:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREAD_COUNT)) as pool:
+                results = list(pool.map(self._find_top_scores, parts))
+
+        for scores, columns in results:
+            self._scores.append(scores)
+            self._columns.append(columns)
 
     def _add_device_block(self, block: Any) -> None:
         """`max` returns the lowest column in a tie, as on the host. `topk` may return any."""
@@ -91,17 +99,20 @@ class OutcomeCollector:
             rows = np.arange(len(masked))
             output_rows = slice(2 * start, 2 * start + len(masked))
             for rank in range(self._k):
-                top_columns = columns[output_rows, rank] = masked.argmax(1)
+                top_columns = masked.argmax(1)
+                columns[output_rows, rank] = top_columns
                 scores[output_rows, rank] = masked[rows, top_columns]
                 masked[rows, top_columns] = -np.inf
         return scores.reshape(-1, 2, self._k), columns.reshape(-1, 2, self._k)
 
     def get_outcomes(self, truth: np.ndarray) -> Outcomes:
         scores = np.concatenate(self._scores).astype(np.float64)
-        if (is_invalid := ~(scores < np.inf).all((1, 2))).any():
+        is_invalid = ~(scores < np.inf).all((1, 2))
+        if is_invalid.any():
             raise UserError(f"The scores of image {is_invalid.argmax()} (counted from 0) contain NaN or +∞.")
         pairs = np.where(scores == -np.inf, -1, self._pairs[np.concatenate(self._columns)])
-        return Outcomes(scores, pairs, truth, ~np.isin(truth, self._pairs[self._seen]))
+        unseen = ~np.isin(truth, self._pairs[self._seen])
+        return Outcomes(scores, pairs, truth, unseen)
 
 
 def collect_outcomes(blocks: Iterable[Any], collector: OutcomeCollector, truth: np.ndarray) -> Outcomes:

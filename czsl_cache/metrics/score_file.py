@@ -24,20 +24,25 @@ def score_arrays(
     if scores.ndim != 2 or not scores.size or scores.dtype.kind not in "fiu":
         raise UserError(f"'scores' must be numbers of shape [images, pairs], not {scores.dtype} {scores.shape}.")
     image_count, column_count = scores.shape
-    for name, array, shape, limit in (
-        ("pairs", pairs, (column_count, 2), 2**31),
-        ("truth", truth, (image_count,), column_count),
-        ("seen", seen, (column_count,), 2),
-        ("candidate", candidate, (column_count,), 2),
-    ):
-        if array.shape != shape or array.dtype.kind not in "biu" or array.min() < 0 or array.max() >= limit:
-            raise UserError(f"'{name}' must have the shape {shape} and contain integers from 0 to {limit - 1}.")
-    encoding = PairEncoding(int(pairs[:, 1].max()) + 1)
-    encoded_pairs = encoding.encode(*pairs.astype(np.int64).T)
+    _check_integer_array("pairs", pairs, (column_count, 2), limit=2**31)
+    _check_integer_array("truth", truth, (image_count,), limit=column_count)
+    _check_integer_array("seen", seen, (column_count,), limit=2)
+    _check_integer_array("candidate", candidate, (column_count,), limit=2)
+
+    attrs, objs = pairs.astype(np.int64).T
+    encoding = PairEncoding(int(objs.max()) + 1)
+    encoded_pairs = encoding.encode(attrs, objs)
     if len(np.unique(encoded_pairs)) < column_count:
         raise UserError("'pairs' lists a pair twice.")
+
     collector = OutcomeCollector(encoded_pairs, seen.astype(bool), candidate.astype(bool), topk)
-    return compute_metrics(collect_outcomes([scores], collector, encoded_pairs[truth]), encoding)
+    outcomes = collect_outcomes([scores], collector, encoded_pairs[truth])
+    return compute_metrics(outcomes, encoding)
+
+
+def _check_integer_array(name: str, array: np.ndarray, shape: tuple[int, ...], limit: int) -> None:
+    if array.shape != shape or array.dtype.kind not in "biu" or array.min() < 0 or array.max() >= limit:
+        raise UserError(f"'{name}' must have the shape {shape} and contain integers from 0 to {limit - 1}.")
 
 
 def score_file(path: Path, topk: int = 1) -> Metrics:

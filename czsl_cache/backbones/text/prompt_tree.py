@@ -6,6 +6,7 @@ order, every ancestor that lies before a block is an ancestor of the block's fir
 attends to itself and to a short path, and a layer is a single batched attention for a tree of any shape.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,9 @@ from torch import Tensor
 
 BLOCK_SIZE = 32
 PADDING = -1
+_CPU_BRANCH_NODES = 1536
+_GPU_BRANCH_NODES = 8192
+"""The size of a branch: small enough for a CPU's caches, or to recompute in about 2 GB on a GPU."""
 
 
 def pad_prompts(prompts: Sequence[Sequence[int]]) -> np.ndarray:
@@ -35,30 +39,50 @@ def _find_new_nodes(prompts: np.ndarray) -> np.ndarray:
     return differs & (prompts != PADDING)
 
 
+def _number_nodes(is_new: np.ndarray) -> np.ndarray:
+    """Return each token's node index. A token in a shared prefix has the node of the previous prompt's token."""
+    new_nodes = is_new.cumsum().reshape(is_new.shape) - 1
+    return np.maximum.accumulate(np.where(is_new, new_nodes, PADDING), axis=0)
+
+
+def _plan_attention(paths: np.ndarray, depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the nodes that each block attends to [blocks, context], and the mask [blocks, BLOCK_SIZE, context].
+
+    `paths` [nodes, tokens] has the nodes from the root to each node, padded with PADDING.
+    """
+    block_paths = paths.reshape(-1, BLOCK_SIZE, paths.shape[1])
+    block_nodes = np.arange(len(paths)).reshape(-1, BLOCK_SIZE)
+    ancestor_count = max(depth[::BLOCK_SIZE].max(), 1)
+    ancestors = block_paths[:, 0, :ancestor_count]
+    ancestors = np.where(ancestors < block_nodes[:, :1], ancestors, PADDING)
+    context = np.concatenate([ancestors, block_nodes], axis=1)
+
+    is_on_path = (block_paths[..., None] == context[:, None, None]).any(2)
+    is_visible = is_on_path & (context != PADDING)[:, None]
+    return context, np.where(is_visible, np.float32(0), np.float32(-np.inf))
+
+
 class Branch:
     """Sorted prompts that are encoded in a single pass."""
 
     def __init__(self, prompts: np.ndarray, device: torch.device) -> None:
         is_new = _find_new_nodes(prompts)
-        is_token = prompts != PADDING
-        node = np.maximum.accumulate(np.where(is_new, is_new.cumsum().reshape(is_new.shape) - 1, PADDING), axis=0)
-        ends = node[np.arange(len(node)), is_token.sum(1) - 1]
+        node = _number_nodes(is_new)
+        lengths = (prompts != PADDING).sum(1)
+        ends = node[np.arange(len(node)), lengths - 1]
 
         row, depth = np.nonzero(is_new)
-        row, depth = (np.pad(values, (0, -len(row) % BLOCK_SIZE), "edge") for values in (row, depth))
+        padding = (0, -len(row) % BLOCK_SIZE)
+        row = np.pad(row, padding, "edge")
+        depth = np.pad(depth, padding, "edge")
         paths = np.where(np.arange(node.shape[1]) <= depth[:, None], node[row], PADDING)
-        paths = paths.reshape(-1, BLOCK_SIZE, node.shape[1])
-        block_nodes = np.arange(len(row)).reshape(-1, BLOCK_SIZE)
-        ancestors = paths[:, 0, : max(depth[::BLOCK_SIZE].max(), 1)]
-        ancestors = np.where(ancestors < block_nodes[:, :1], ancestors, PADDING)
-        context = np.concatenate([ancestors, block_nodes], axis=1)
-        visible = (paths[..., None] == context[:, None, None]).any(2) & (context != PADDING)[:, None]
-        mask = np.where(visible, np.float32(0), np.float32(-np.inf))
+        context, mask = _plan_attention(paths, depth)
 
-        self.rows, self.depth, self.ends, self.context, self.mask = (
-            torch.from_numpy(values).to(device)
-            for values in (prompts[row, depth], depth, ends, context.clip(0).ravel(), mask[:, None])
-        )
+        self.rows = torch.from_numpy(prompts[row, depth]).to(device)
+        self.depth = torch.from_numpy(depth).to(device)
+        self.ends = torch.from_numpy(ends).to(device)
+        self.context = torch.from_numpy(context.clip(0).ravel()).to(device)
+        self.mask = torch.from_numpy(mask[:, None]).to(device)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -66,13 +90,14 @@ class Branch:
     def attend(self, qkv: Tensor, head_count: int) -> Tensor:
         """Return each node's attention over its path: [nodes, 3 × width] to [nodes, width]."""
         width = qkv.shape[1] // 3
-        count = len(self.mask)
+        block_count = len(self.mask)
         query, keys_and_values = qkv.split([width, 2 * width], dim=1)
-        query = query.view(count, BLOCK_SIZE, head_count, -1).transpose(1, 2)
-        keys_and_values = keys_and_values.index_select(0, self.context).view(
-            count, -1, 2, head_count, width // head_count
-        )
-        key, value = (part.transpose(1, 2) for part in keys_and_values.unbind(2))
+        query = query.view(block_count, BLOCK_SIZE, head_count, -1).transpose(1, 2)
+        keys_and_values = keys_and_values.index_select(0, self.context)
+        key, value = keys_and_values.view(block_count, -1, 2, head_count, width // head_count).unbind(2)
+        key = key.transpose(1, 2)
+        value = value.transpose(1, 2)
+
         # At these sizes, explicit products are several times as fast as torch's fused attention.
         logits = torch.add(self.mask.to(qkv.dtype), query @ key.mT, alpha=key.shape[-1] ** -0.5)
         attended = logits.softmax(-1) @ value
@@ -88,9 +113,11 @@ class PromptTree:
     def __init__(self, prompts: np.ndarray, device: torch.device) -> None:
         order = np.lexsort(prompts.T[::-1])
         prompts = prompts[order]
+
         node_counts = _find_new_nodes(prompts).sum(1).cumsum()
-        # Branches of similar size: small enough for a CPU's caches, or to recompute in about 2 GB on a GPU.
-        count = -(-int(node_counts[-1]) // (1536 if device.type == "cpu" else 8192))
-        boundaries = np.searchsorted(node_counts, np.arange(1, count) * node_counts[-1] / count)
+        node_count = int(node_counts[-1])
+        branch_size = _CPU_BRANCH_NODES if device.type == "cpu" else _GPU_BRANCH_NODES
+        branch_count = math.ceil(node_count / branch_size)
+        boundaries = np.searchsorted(node_counts, np.arange(1, branch_count) * node_count / branch_count)
         self.branches = [Branch(part, device) for part in np.split(prompts, boundaries) if len(part)]
         self.order = torch.from_numpy(order).to(device)

@@ -63,24 +63,22 @@ class SiglipTextTower:
         weights = self._load_weights()
         eps = self._config.get("norm_kwargs", {}).get("eps", 1e-5)
         is_tanh = self._config.get("act_kwargs", {}).get("approximate") == "tanh"
-        return (
-            weights,
-            load_tokenizer(weights["tokenizer"].numpy().tobytes().decode()),
-            build_blocks(weights, "gelu_tanh" if is_tanh else "gelu", self.device, self.dtype, eps),
-            FrozenLayerNorm(weights, "ln_final", self.device, eps),
-        )
+        tokenizer = load_tokenizer(weights["tokenizer"].numpy().tobytes().decode())
+        blocks = build_blocks(weights, "gelu_tanh" if is_tanh else "gelu", self.device, self.dtype, eps)
+        output_norm = FrozenLayerNorm(weights, "ln_final", self.device, eps)
+        return weights, tokenizer, blocks, output_norm
 
     @torch.no_grad()
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         """Return the unit features [texts, dim]. Raise `UserError` if a text exceeds the context."""
         weights, tokenizer, blocks, output_norm = self._parts
-        clean = import_tokenizer_module().get_clean_fn(
-            self._config.get("tokenizer_kwargs", {}).get("clean", "whitespace")
-        )
+        clean_mode = self._config.get("tokenizer_kwargs", {}).get("clean", "whitespace")
+        clean = import_tokenizer_module().get_clean_fn(clean_mode)
         tokens = [tokenizer.encode(clean(text)).ids for text in texts]
         for text, ids in zip(texts, tokens, strict=True):
             if len(ids) > self._config["context_length"]:
                 raise UserError(f"The prompt '{text[:80]}…' exceeds SigLIP's token limit. Shorten its labels.")
+
         attend = partial(compute_attention, head_count=self._config["heads"])
         outputs = []
         with track_progress("Encoding prompts", len(texts)) as advance:
@@ -90,5 +88,7 @@ class SiglipTextTower:
                     x = block(x, attend)
                 outputs.append(output_norm(x[:, -1]))
                 advance(len(batch))
-        projection = (weights[f"text_projection.{name}"].to(self.device) for name in ("weight", "bias"))
-        return F.normalize(F.linear(torch.cat(outputs), *projection), dim=-1)
+
+        weight = weights["text_projection.weight"].to(self.device)
+        bias = weights["text_projection.bias"].to(self.device)
+        return F.normalize(F.linear(torch.cat(outputs), weight, bias), dim=-1)

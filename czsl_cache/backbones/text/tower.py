@@ -62,13 +62,17 @@ class TextTower:
 
     @classmethod
     def load(cls, store_directory: Path, device: torch.device, dtype: torch.dtype) -> "TextTower":
-        return cls(*read_tensors(store_directory / TEXT_TOWER_FILE), device, dtype)
+        weights, config = read_tensors(store_directory / TEXT_TOWER_FILE)
+        return cls(weights, config, device, dtype)
 
     @property
     def capacity(self) -> int:
         """The number of tokens whose activations fit in `ACTIVATION_BYTES`."""
         budget = ACTIVATION_BYTES * (FLOAT32_SHARE if self.dtype == torch.float32 else 1)
-        return int(budget / (len(self._blocks) * self.width * (8 + 11 * self.dtype.itemsize)))
+        # For each channel of a token, a block saves about 2 values in float32 and 11 in `dtype` for the backward pass.
+        channel_bytes = 2 * torch.float32.itemsize + 11 * self.dtype.itemsize
+        token_bytes = len(self._blocks) * self.width * channel_bytes
+        return int(budget / token_bytes)
 
     def tokenize(self, text: str) -> list[int]:
         """Return the token IDs of `text`, without the start and end tokens."""
@@ -97,10 +101,11 @@ class TextTower:
     def encode(self, table: Tensor, tree: PromptTree) -> Tensor:
         """Return the unit features [prompts, dim] of a tree whose token vectors are the rows of `table`."""
         features = table.new_empty(len(tree.order), self.dim)
-        node_count = offset = 0
+        node_count = 0
+        offset = 0
         for branch in tree.branches:
             x = table.index_select(0, branch.rows)
-            node_count = node_count + len(branch)
+            node_count += len(branch)
             with torch.autocast(self.device.type, enabled=False):
                 if x.requires_grad and node_count > self.capacity:
                     output = checkpoint(self._encode_branch, x, branch, use_reentrant=False, preserve_rng_state=False)
