@@ -9,6 +9,9 @@ _ENCODINGS = (
     "cp874", "cp932", "gb18030", "cp949", "big5", "mac_roman",
 )  # fmt: skip
 """Unicode, and the code pages in which spreadsheets save CSV."""
+_WESTERN_ENCODINGS = ("utf-8", "cp1252")
+_UNICODE_ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be")
+_UTF16_SAMPLE_BYTES = 4096
 _SAMPLE_LINE_COUNT = 2000
 _WORD_SEPARATOR = re.compile(rb"[\x00-\x2f;]")
 """None of these bytes occurs inside a character of a multi-byte code page."""
@@ -20,6 +23,18 @@ _NOT_WESTERN = re.compile(
 """Matches what other code pages produce, and Western words rarely contain, when decoded as Windows-1252."""
 
 
+def _is_probably_utf16(content: bytes) -> bool:
+    """In UTF-16, with or without a byte-order mark, every ASCII character of the header has a zero byte."""
+    return content[:64].count(0) > 16
+
+
+def _sample_non_ascii_words(content: bytes) -> bytes:
+    """Return the distinct non-ASCII words of the first lines that have any, one per line."""
+    lines = islice(filterfalse(bytes.isascii, io.BytesIO(content)), _SAMPLE_LINE_COUNT)
+    words = _WORD_SEPARATOR.split(b"".join(lines))
+    return b"".join(word + b"\n" for word in dict.fromkeys(words) if not word.isascii())
+
+
 def decode_text(content: bytes) -> tuple[str, str]:
     """Return the text and the name of its encoding. Raise `UnicodeDecodeError` if no single encoding fits.
 
@@ -29,13 +44,14 @@ def decode_text(content: bytes) -> tuple[str, str]:
     """
     import chardet
 
-    lines = islice(filterfalse(bytes.isascii, io.BytesIO(content)), _SAMPLE_LINE_COUNT)
-    words = dict.fromkeys(filterfalse(bytes.isascii, _WORD_SEPARATOR.split(b"".join(lines))))
-    sample = b"".join(word + b"\n" for word in words)
     candidates: tuple[str, ...]
-    candidates = _ENCODINGS if _NOT_WESTERN.search(sample.decode("cp1252", "replace")) else ("utf-8", "cp1252")
-    if content[:64].count(0) > 16:  # UTF-16, perhaps without a byte-order mark.
-        sample = content[:4096]
-        candidates = ("utf-8", "utf-16", "utf-16-le", "utf-16-be")
+    if _is_probably_utf16(content):
+        sample = content[:_UTF16_SAMPLE_BYTES]
+        candidates = _UNICODE_ENCODINGS
+    else:
+        sample = _sample_non_ascii_words(content)
+        is_western = not _NOT_WESTERN.search(sample.decode("cp1252", "replace"))
+        candidates = _WESTERN_ENCODINGS if is_western else _ENCODINGS
+
     encoding = chardet.detect(sample, include_encodings=candidates, prefer_superset=True)["encoding"] or "utf-8"
     return content.decode(encoding), encoding
