@@ -13,6 +13,7 @@ from ..storage.atomic import write_file
 from ..storage.tables import format_csv
 
 SIDE = 128
+_DISC_COUNT = 7
 HUES = {"red": 0.0, "orange": 0.075, "yellow": 0.15, "green": 0.33, "blue": 0.62, "purple": 0.78}
 TEXTURES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "striped": lambda u, v: u % 1 < 0.5,
@@ -47,10 +48,27 @@ def _sample_colour(hue: float, rng: np.random.Generator) -> np.ndarray:
 
 def draw_image(attr: str, obj: str, rng: np.random.Generator) -> Image.Image:
     """`attr` ends in a colour, starts with a texture, or both. The background has discs of other colours."""
-    image = Image.new("RGB", (SIDE, SIDE), tuple(rng.integers(-15, 15, 3) + rng.integers(60, 220)))
-    for x, y, radius in zip(*rng.uniform(0, SIDE, (2, 7)), rng.uniform(3, 10, 7), strict=True):
-        ImageDraw.Draw(image).circle((x, y), radius, tuple(_sample_colour(rng.random(), rng).astype(int)))
+    image = _draw_background(rng)
+    fill = _draw_fill(attr, rng)
+    mask = _draw_mask(obj, rng)
+    image.paste(fill, mask=mask)
+    return image
 
+
+def _draw_background(rng: np.random.Generator) -> Image.Image:
+    tint = rng.integers(-15, 15, 3)
+    brightness = rng.integers(60, 220)
+    image = Image.new("RGB", (SIDE, SIDE), tuple(tint + brightness))
+
+    centres = rng.uniform(0, SIDE, (2, _DISC_COUNT)).T
+    radii = rng.uniform(3, 10, _DISC_COUNT)
+    for (x, y), radius in zip(centres, radii, strict=True):
+        colour = _sample_colour(rng.random(), rng)
+        ImageDraw.Draw(image).circle((x, y), radius, tuple(colour.astype(int)))
+    return image
+
+
+def _draw_fill(attr: str, rng: np.random.Generator) -> Image.Image:
     texture = attr.split()[0]
     colour = attr.split()[-1]
     hue = HUES[colour] + rng.normal(0, 0.012) if colour in HUES else rng.random()
@@ -59,14 +77,17 @@ def draw_image(attr: str, obj: str, rng: np.random.Generator) -> Image.Image:
         y, x = np.mgrid[:SIDE, :SIDE]
         plane = (x + 1j * y) * np.exp(2j * math.pi * rng.random()) / rng.uniform(9, 15)
         fill[TEXTURES[texture](plane.real, plane.imag)] = rng.choice([20, 240])
+    return Image.fromarray(fill.astype(np.uint8))
 
+
+def _draw_mask(obj: str, rng: np.random.Generator) -> Image.Image:
+    """The outline is drawn at twice the size and then reduced, which antialiases it."""
     radius = rng.uniform(0.27, 0.42) * SIDE
     centre = complex(*rng.uniform(radius, SIDE - radius, 2))
     points = 2 * (centre + radius * OUTLINES[obj] * np.exp(1j * rng.normal(0, 0.35)))
     mask = Image.new("L", (2 * SIDE, 2 * SIDE))
     ImageDraw.Draw(mask).polygon([(point.real, point.imag) for point in points], 255)
-    image.paste(Image.fromarray(fill.astype(np.uint8)), mask=mask.reduce(2))
-    return image
+    return mask.reduce(2)
 
 
 def draw_shapes(labels: Path, images_per_pair: int = 18) -> None:
@@ -79,12 +100,12 @@ def draw_shapes(labels: Path, images_per_pair: int = 18) -> None:
         for obj_index, obj in enumerate(OUTLINES):
             # Each attribute has one unseen pair in val and one in test.
             held_out_split = {0: "val", 3: "test"}.get((attr_index + obj_index) % len(OUTLINES))
-            splits = (
-                [held_out_split] * images_per_pair
-                if held_out_split
-                else ["train"] * (images_per_pair - 4) + ["val", "test"] * 2
-            )
-            for number, name in enumerate(splits):
-                rows.append((f"images/{attr}_{obj}_{number}.jpg", attr, obj, name))
-                draw_image(attr, obj, rng).save(labels.parent / rows[-1][0], quality=92)
+            if held_out_split:
+                splits = [held_out_split] * images_per_pair
+            else:
+                splits = ["train"] * (images_per_pair - 4) + ["val", "test"] * 2
+            for number, split in enumerate(splits):
+                image_name = f"images/{attr}_{obj}_{number}.jpg"
+                draw_image(attr, obj, rng).save(labels.parent / image_name, quality=92)
+                rows.append((image_name, attr, obj, split))
     write_file(labels, format_csv(rows))

@@ -13,6 +13,7 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PREFI
 _WHITE_LEVELS = (2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 _FLOAT_OVERSHOOT = 1.25
 """Resampling and sharpening leave floating-point values up to this multiple of the white level."""
+_UNSIGNED_INTEGER = 1
 _SIGNED_INTEGER = 2
 _WHITE_IS_ZERO = 0
 _OPPOSITE_BYTE_ORDER = {"RGB;16L": "RGB;16B", "RGB;16B": "RGB;16L", "RGB;16N": "RGB;16B"}
@@ -45,21 +46,27 @@ def reduce_bit_depth(image: Image.Image, content: bytes) -> Image.Image:
         return _reduce_rgb(image, content)
     if not _is_high_depth_grey(image):
         return image
+
     values = np.asarray(image)
     if not isinstance(image, TiffImageFile):
         grey = _scale_to_bytes(values, 2**16 - 1)
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
         return Image.fromarray(grey)
+
     if image.mode == "F":
         grey = _scale_to_bytes(np.nan_to_num(values, posinf=np.inf), _infer_float_white_level(values))
     else:
-        is_signed = image.tag_v2.get(SAMPLEFORMAT, (1,))[0] == _SIGNED_INTEGER
+        is_signed = image.tag_v2.get(SAMPLEFORMAT, (_UNSIGNED_INTEGER,))[0] == _SIGNED_INTEGER
         if image.mode == "I" and not is_signed:
             values = values.view(np.uint32)
-        bit_count = image.tag_v2[BITSPERSAMPLE][0] - is_signed
+        bit_count = image.tag_v2[BITSPERSAMPLE][0]
+        if is_signed:
+            bit_count -= 1
         grey = _scale_to_bytes(values, _infer_integer_white_level(values, bit_count))
-    return Image.fromarray(255 - grey if image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO else grey)
+    if image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
+        grey = 255 - grey
+    return Image.fromarray(grey)
 
 
 def _reduce_rgb(image: Image.Image, content: bytes) -> Image.Image:
@@ -67,8 +74,10 @@ def _reduce_rgb(image: Image.Image, content: bytes) -> Image.Image:
     high_bytes = np.asarray(image)
     low_bytes = TiffImageFile(io.BytesIO(content))
     tiles = [(tile, tile.args) for tile in low_bytes.tile if isinstance(tile.args, tuple)]
-    if high_bytes.max() > _WHITE_LEVELS[-2] >> 8 or any(args[0] not in _OPPOSITE_BYTE_ORDER for _, args in tiles):
+    exceeds_14_bits = high_bytes.max() > (2**14 - 1) >> 8
+    if exceeds_14_bits or any(args[0] not in _OPPOSITE_BYTE_ORDER for _, args in tiles):
         return image
+
     low_bytes.tile = [tile._replace(args=(_OPPOSITE_BYTE_ORDER[args[0]], *args[1:])) for tile, args in tiles]
     values = high_bytes.astype(np.uint16) << 8 | np.asarray(low_bytes)
     return Image.fromarray(_scale_to_bytes(values, _infer_integer_white_level(values, 16)))
@@ -82,9 +91,8 @@ def _infer_integer_white_level(values: np.ndarray, bit_count: int) -> int:
         return type_maximum
     if maximum < 2**16 and not (values % 257).any():  # 8-bit values that were scaled to 16 bits.
         return 2**16 - 1
-    return min(
-        next((level for level in _WHITE_LEVELS if maximum <= level), 2 ** maximum.bit_length() - 1), type_maximum
-    )
+    white_level = next((level for level in _WHITE_LEVELS if maximum <= level), 2 ** maximum.bit_length() - 1)
+    return min(white_level, type_maximum)
 
 
 def _infer_float_white_level(values: np.ndarray) -> float:

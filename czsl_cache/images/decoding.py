@@ -39,7 +39,9 @@ _PERMANENT_ERRNOS = {
 }  # fmt: skip
 """The errors that describe the path, and not the state of the system."""
 _HIDDEN_EXIF = b"skip"
+_JPEG_SIGNATURE = b"\xff\xd8"
 _DECODER_BYTES_PER_PIXEL = 12
+_FILES_PER_HASH_TASK = 16
 _OUT_OF_MEMORY = (
     "Ran out of memory while loading an image. It was not recorded as unreadable. "
     "Free some memory or raise the job's memory limit, then repeat the command."
@@ -99,12 +101,16 @@ def decode_image(content: bytes, min_side: int) -> Image.Image:
 
     A large JPEG is decoded at a reduced scale that keeps both sides at least `min_side`.
     """
-    formats = (*FORMATS, _register_heif_plugin()) if content[4:8] == b"ftyp" else FORMATS
+    formats: tuple[str, ...] = FORMATS
+    if content[4:8] == b"ftyp":  # The container of HEIF and AVIF.
+        formats = (*FORMATS, _register_heif_plugin())
+
     # The WebP decoder allocates its buffers before it reports the size.
     pixel_count = MAX_PIXELS if content[8:12] == b"WEBP" else 0
     try:
         opened = _open_image(content, formats)
-        if (pixel_count := opened.width * opened.height) > MAX_PIXELS:
+        pixel_count = opened.width * opened.height
+        if pixel_count > MAX_PIXELS:
             raise Image.DecompressionBombError
         if opened.format != "HEIF":  # Its draft is an embedded thumbnail.
             opened.draft(None, (min_side, min_side))
@@ -134,7 +140,7 @@ def decode_image_scales(content: bytes, min_sides: Collection[int]) -> dict[int,
 
 def _get_jpeg_size(content: bytes, min_side: int) -> tuple[int, int] | None:
     """Return the size at which a valid JPEG is decoded, or None for any other format."""
-    if not content.startswith(b"\xff\xd8"):
+    if not content.startswith(_JPEG_SIGNATURE):
         return None
     image = _open_image(content, FORMATS)
     image.draft(None, (min_side, min_side))
@@ -200,6 +206,7 @@ def _convert_to_srgb(image: Image.Image, profile: object) -> Image.Image:
         alpha = image.getchannel("A")
     if image.mode not in ("RGB", "CMYK", "L"):
         image = image.convert("RGB")
+
     transform = _build_srgb_transform(profile, image.mode) if profile and isinstance(profile, bytes) else None
     image = transform.apply(image) if transform else image.convert("RGB")
     return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
@@ -240,5 +247,8 @@ def compute_content_keys(paths: list[str | None]) -> list[str]:
         key = catch_read_error(lambda path: compute_content_key(read_image_bytes(path)), path)
         return key if isinstance(key, str) else ""
 
-    chunks = map_in_threads(lambda chunk: list(map(hash_file, chunk)), batched(paths, 16), 256)
+    def hash_files(chunk: Iterable[str | None]) -> list[str]:
+        return [hash_file(path) for path in chunk]
+
+    chunks = map_in_threads(hash_files, batched(paths, _FILES_PER_HASH_TASK), max_pending=256)
     return [key for chunk in chunks for key in chunk]

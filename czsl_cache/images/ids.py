@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from functools import cache, cached_property
-from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -29,12 +28,14 @@ def scan_image_files(root: Path, max_entry_count: float = float("inf")) -> list[
     visited = set()
     entry_count = 0
     for directory, subdirectories, files in os.walk(root, followlinks=True):
+        entry_count += len(files) + len(subdirectories)
         status = os.stat(directory)
-        entry_count = entry_count + len(files) + len(subdirectories)
-        if (identity := (status.st_dev, status.st_ino or directory)) in visited:
+        identity = (status.st_dev, status.st_ino or directory)
+        if identity in visited:
             subdirectories.clear()
             continue
         visited.add(identity)
+
         subdirectories[:] = sorted(name for name in subdirectories if not name.startswith("."))
         prefix = "".join(f"{part}/" for part in Path(directory).relative_to(root).parts)
         names += [prefix + name for name in files if _has_image_suffix(name) and not name.startswith(".")]
@@ -59,6 +60,52 @@ def _normalize_directory(directory: str) -> str:
     return "".join(f"/{normalize_filename(part)}" for part in directory.split("/") if part)
 
 
+def _count_common_suffix(first_directory: str, second_directory: str) -> int:
+    """Return the number of trailing components that two results of `_normalize_directory` share."""
+    first_parts = first_directory.split("/")[1:]
+    second_parts = second_directory.split("/")[1:]
+    count = 0
+    for first, second in zip(reversed(first_parts), reversed(second_parts), strict=False):
+        if first != second:
+            break
+        count += 1
+    return count
+
+
+def _convert_id_to_path(id_: str) -> str:
+    path = id_
+    if "://" in id_:
+        url = id_.replace("[", "%5B").replace("]", "%5D")
+        path = unquote(urlsplit(url).path)
+    if "/" in path or "\\" in path:
+        path = normalize_image_name(path)
+    return path
+
+
+def _select_best_files(path: str, files: Sequence[str]) -> tuple[list[str], bool]:
+    """Return the `files` that fit `path` best, and whether `path` has directories that they lack."""
+    directory, stem, suffix = _split_path(path)
+    expected = _normalize_directory(directory)
+    is_absolute = bool(_ABSOLUTE.match(path))
+    ranks = {}
+    for file in files:
+        file_directory, file_stem, file_suffix = _split_path(file)
+        actual = _normalize_directory(file_directory)
+        is_complete = actual.endswith(expected)
+        is_partial = expected.endswith(actual)
+        if is_complete or is_partial or is_absolute:
+            is_exact = bool(directory) and actual == expected
+            shared_length = _count_common_suffix(actual, expected)
+            has_same_suffix = file_suffix.lower() == suffix.lower()
+            ranks[file] = (is_complete, is_exact, shared_length, has_same_suffix, file_stem == stem)
+    if not ranks:
+        return [], False
+
+    best_rank = max(ranks.values())
+    is_complete = best_rank[0]
+    return [file for file, rank in ranks.items() if rank == best_rank], not is_complete
+
+
 class ImageMatcher:
     """Matches an id to a file's path, name or stem, with the tolerance of `normalize_filename`."""
 
@@ -66,7 +113,8 @@ class ImageMatcher:
         self._root = root
         self._files_by_stem: dict[str, list[str]] = defaultdict(list)
         for file in files:
-            self._files_by_stem[normalize_filename(_split_path(file)[1])].append(file)
+            _, stem, _ = _split_path(file)
+            self._files_by_stem[normalize_filename(stem)].append(file)
 
     @cached_property
     def _padded_stems(self) -> dict[Decimal, list[str]]:
@@ -83,15 +131,18 @@ class ImageMatcher:
         """
         results = list(map(self._match_text, ids))
         matches: list[Sequence[str]] = [files for files, _ in results]
+
         # If only the end of an id matches, as with a URL, the file must not also fit another id.
         partial_rows = [row for row, (files, is_partial) in enumerate(results) if is_partial and len(files) == 1]
         if partial_rows:
             claims = {(files[0], id_.partition("?")[0]) for id_, files in zip(ids, matches, strict=True) if files}
             claim_counts = Counter(file for file, _ in claims)
             for row in partial_rows:
-                matches[row] = matches[row] if claim_counts[matches[row][0]] == 1 else ()
+                if claim_counts[matches[row][0]] > 1:
+                    matches[row] = ()
 
-        if numeric_rows := self._find_numeric_rows(ids, matches):
+        numeric_rows = self._find_numeric_rows(ids, matches)
+        if numeric_rows:
             claimed = {file for row, files in enumerate(matches) if row not in numeric_rows for file in files}
             for row in numeric_rows:
                 stems = self._padded_stems[Decimal(ids[row])]
@@ -114,46 +165,27 @@ class ImageMatcher:
 
     def _match_text(self, id_: str) -> tuple[list[str], bool]:
         """Return the files that fit `id_` best, and whether the id has directories that they lack."""
-        path = unquote(urlsplit(id_.replace("[", "%5B").replace("]", "%5D")).path) if "://" in id_ else id_
-        path = normalize_image_name(path) if "/" in path or "\\" in path else path
+        path = _convert_id_to_path(id_)
         directory, stem, suffix = _split_path(path)
         files = self._files_by_stem.get(normalize_filename(stem), [])
         if not files and stem.endswith(".0") and _NUMBER.fullmatch(stem):
             files = self._files_by_stem.get(stem.removesuffix(".0"), [])
         if not files and suffix:  # A converted file may have both suffixes, as in `1.png.jpg`.
             files = self._files_by_stem.get(normalize_filename(stem + suffix), [])
+
         if len(files) == 1 and (not directory or files[0] == path):
             return files, False
         if path in files:
             return [path], False
         if (directory or not files) and id_ and "://" not in id_ and os.path.isfile(self._root / path):
             return [Path(os.path.relpath(self._root / path, self._root)).as_posix()], False
-
-        expected = _normalize_directory(directory)
-        is_absolute = bool(_ABSOLUTE.match(path))
-        ranks = {}
-        for file in files:
-            file_directory, file_stem, file_suffix = _split_path(file)
-            actual = _normalize_directory(file_directory)
-            is_complete = actual.endswith(expected)
-            is_partial = expected.endswith(actual)
-            if is_complete or is_partial or is_absolute:
-                shared_length = sum(
-                    takewhile(bool, map(str.__eq__, actual.split("/")[:0:-1], expected.split("/")[:0:-1]))
-                )
-                is_exact = bool(directory) and actual == expected
-                ranks[file] = (
-                    is_complete,
-                    is_exact,
-                    shared_length,
-                    file_suffix.lower() == suffix.lower(),
-                    file_stem == stem,
-                )
-        best_rank = max(ranks.values(), default=(True,))
-        return [file for file, rank in ranks.items() if rank == best_rank], not best_rank[0]
+        return _select_best_files(path, files)
 
     def _are_copies(self, files: Sequence[str]) -> bool:
+        if len(files) < 2:
+            return False
+        first_path = self._root / files[0]
         try:
-            return len(files) > 1 and all(filecmp.cmp(self._root / files[0], self._root / f, False) for f in files[1:])
+            return all(filecmp.cmp(first_path, self._root / file, shallow=False) for file in files[1:])
         except OSError:
             return False

@@ -25,7 +25,8 @@ def snapshot_pil_image(image: Image.Image) -> bytes | Image.Image:
     with _load_lock:
         try:
             is_unloaded = isinstance(image, ImageFile.ImageFile) and image.tile and not image.tell()
-            if is_unloaded and image.format in (*FORMATS, "MPO") and (file := getattr(image, "fp", None)):
+            file = getattr(image, "fp", None)
+            if is_unloaded and image.format in (*FORMATS, "MPO") and file:
                 file.seek(0)
                 return bytes(file.read())
             _check_size(*image.size)
@@ -37,9 +38,13 @@ def snapshot_pil_image(image: Image.Image) -> bytes | Image.Image:
 
 def _reduce_loaded_image(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):
-        return reduce_bit_depth(image, b"") if image.format else convert_array(np.asarray(image), image.mode == "I")
+        if image.format:
+            return reduce_bit_depth(image, b"")
+        return convert_array(np.asarray(image), allow_int32=image.mode == "I")
+
     # Pillow keeps only the high bytes of a 16-bit RGB TIFF, so the low bytes are read from its file.
-    if image.format == "TIFF" and Path(path := getattr(image, "filename", "")).is_file():
+    path = getattr(image, "filename", "")
+    if image.format == "TIFF" and Path(path).is_file():
         content = read_image_bytes(path)
         return reduce_bit_depth(image, content) if has_inferred_white_level(content) else image
     return image
@@ -61,6 +66,7 @@ def convert_array(array: np.ndarray, allow_int32: bool = False) -> Image.Image:
             "channels. Move a leading channel axis to the end, and pass a batch as a list or as a 4-dimensional array."
         )
     _check_size(array.shape[1], array.shape[0])
+
     if array.dtype == bool:
         array = array.astype(np.uint8) * 255
     elif array.dtype.kind == "f":
@@ -77,12 +83,16 @@ def convert_array(array: np.ndarray, allow_int32: bool = False) -> Image.Image:
             f"The white level of an array of {array.dtype} is ambiguous. Convert it to uint8, to uint16, or to "
             "floats from 0 to 1."
         )
-    image = Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    image = Image.fromarray(array)
     return apply_metadata(image, image)
 
 
 def _reduce_samples(array: np.ndarray) -> np.ndarray:
     """Return uint8 samples by decoding them as one greyscale TIFF, so that the white-level rule of files applies."""
-    Image.fromarray(array.reshape(len(array), -1)).save(content := io.BytesIO(), "TIFF")
+    content = io.BytesIO()
+    Image.fromarray(array.reshape(len(array), -1)).save(content, "TIFF")
     tiff = Image.open(content, formats=["TIFF"])
     return np.asarray(reduce_bit_depth(tiff, b"")).reshape(array.shape)

@@ -69,15 +69,19 @@ def cluster_signatures(signatures: np.ndarray) -> np.ndarray:
     points = distinct.view(signatures.dtype).reshape(len(distinct), -1).astype(np.float32)
     contrast = np.linalg.norm(np.delete(points, _MEAN_INDICES, axis=1), axis=1)
     tolerance = np.clip(_DISTANCE_PER_CONTRAST * contrast, _MIN_DISTANCE, _MAX_DISTANCE)
-    tree = KDTree(points[:, np.argsort(-points.var(axis=0))[:_INDEX_DIMENSIONS]], leafsize=32)
+
+    indexed_dimensions = np.argsort(-points.var(axis=0))[:_INDEX_DIMENSIONS]
+    tree = KDTree(points[:, indexed_dimensions], leafsize=32)
     edges = []
     for start in range(0, len(points), _QUERY_SIZE):
         queries = tree.indices[start : start + _QUERY_SIZE]  # In tree order, consecutive queries share leaves.
         _, neighbours = tree.query(tree.data[queries], _NEIGHBOUR_COUNT, distance_upper_bound=_MAX_DISTANCE, workers=-1)
         rows, columns = np.nonzero((neighbours < len(points)) & (neighbours != queries[:, None]))
         candidates = np.stack([queries[rows], neighbours[rows, columns]])
+
         differences = points[candidates[0]] - points[candidates[1]]
+        chroma_differences = differences[:, _LUMA_SIDE**2 :]
         matches = np.linalg.norm(differences, axis=1) <= tolerance[candidates].min(axis=0)
-        matches &= np.linalg.norm(differences[:, _LUMA_SIDE**2 :], axis=1) <= _MAX_CHROMA_DISTANCE
+        matches &= np.linalg.norm(chroma_differences, axis=1) <= _MAX_CHROMA_DISTANCE
         edges.append(candidates[:, matches])
     return label_components(len(points), np.hstack(edges))[inverse]

@@ -19,5 +19,6 @@ def encode_thumbnail(path: str | None, key: bytes, size: int = THUMBNAIL_SIZE) -
         return None
     image.thumbnail((size, size))
     image.info.clear()
-    image.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=80)
     return base64.b64encode(buffer.getvalue()).decode()

@@ -74,8 +74,10 @@ class Geometry(NamedTuple):
             return self._pad_image(image)
         if view == "crop":
             return self._crop_centre(image)
+
         rng = random.Random(f"{key} {view}")
-        pixels = self._resize_image(image, self.shape[::-1], _sample_box(*image.size, rng))
+        height, width = self.shape
+        pixels = self._resize_image(image, (width, height), _sample_box(*image.size, rng))
         return pixels[:, ::-1] if rng.random() < 0.5 else pixels
 
     def resize_to_patches(self, image: Image.Image) -> np.ndarray:
@@ -85,8 +87,10 @@ class Geometry(NamedTuple):
 
     def _pack_image(self, pixels: np.ndarray) -> np.ndarray:
         packed = np.zeros((*self.get_view_shape("aspect"), 3), np.uint8)
-        get_patch_grids(packed[None])[0] = np.array(pixels.shape[:2]) // self.patch_size
-        packed[1:].reshape(-1)[: pixels.size] = pixels.ravel()
+        grid = get_patch_grids(packed[None])[0]
+        grid[:] = np.array(pixels.shape[:2]) // self.patch_size
+        samples = packed[1:].reshape(-1)
+        samples[: pixels.size] = pixels.ravel()
         return packed
 
     def _resize_image(self, image: Image.Image, size: tuple[int, int], box: Any = None) -> np.ndarray:
@@ -94,28 +98,32 @@ class Geometry(NamedTuple):
 
     def _get_scaled_size(self, width: int, height: int) -> tuple[int, int]:
         """Return (width, height) after the resize of open_clip's and timm's evaluation transforms."""
-        target = expand_size(self.resize)[::-1]
+        target_height, target_width = expand_size(self.resize)
         if self.resize_mode == "squash":
-            return target
+            return target_width, target_height
         if self.resize_mode == "shortest" and isinstance(self.resize, int):  # torchvision truncates.
             return int(self.resize * width / min(width, height)), int(self.resize * height / min(width, height))
-        ratio = (max if self.resize_mode == "longest" else min)(width / target[0], height / target[1])
+        ratios = (width / target_width, height / target_height)
+        ratio = max(ratios) if self.resize_mode == "longest" else min(ratios)
         return max(1, round(width / ratio)), max(1, round(height / ratio))
 
     def _crop_centre(self, image: Image.Image) -> np.ndarray:
         """Resample only the region that the centre crop keeps."""
         scaled = np.array(self._get_scaled_size(*image.size))
-        crop_size = np.minimum(scaled, self.shape[::-1])
+        height, width = self.shape
+        crop_size = np.minimum(scaled, (width, height))
         start = np.round((scaled - crop_size) / 2)
         box = np.concatenate([start * image.size / scaled, (start + crop_size) * image.size / scaled])
-        return self._centre_on_canvas(
-            self._resize_image(image, tuple(crop_size.tolist()), tuple(box.tolist())), self.fill
-        )
+        pixels = self._resize_image(image, tuple(crop_size.tolist()), tuple(box.tolist()))
+        return self._centre_on_canvas(pixels, self.fill)
 
     def _pad_image(self, image: Image.Image) -> np.ndarray:
-        """Return the whole image, centred on the median colour of its border."""
-        target, length = min(zip(self.shape[::-1], image.size, strict=True), key=lambda sides: sides[0] / sides[1])
-        width, height = (max(1, round(side * target / length)) for side in image.size)
+        """Return the uncropped image, centred on the median colour of its border."""
+        height, width = self.shape
+        if width / image.width <= height / image.height:
+            height = max(1, round(image.height * width / image.width))
+        else:
+            width = max(1, round(image.width * height / image.height))
         pixels = self._resize_image(image, (width, height))
         border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
         return self._centre_on_canvas(pixels, np.median(border, axis=0))

@@ -14,6 +14,7 @@ from ...runtime.logging import logger, track_progress
 from ...storage.atomic import require_space, write_atomically
 
 _ZIP_UTF8_FLAG = 0x800
+_CHUNK_BYTES = 1 << 20
 
 
 def is_archive(path: Path) -> bool:
@@ -30,8 +31,9 @@ def download_archive(url: str, path: Path) -> None:
                 size = int(response.headers.get("Content-Length", 0))
                 require_space(path.parent, size)
                 with track_progress("Bytes", size or None) as advance:
-                    while chunk := response.read(1 << 20):
-                        advance(file.write(chunk))
+                    while chunk := response.read(_CHUNK_BYTES):
+                        file.write(chunk)
+                        advance(len(chunk))
                 if file.tell() < size:
                     raise OSError("the response was truncated")
         except (OSError, http.client.HTTPException) as error:
@@ -47,17 +49,30 @@ def unpack_archive(path: Path, directory: Path) -> None:
     logger.info(f"Unpacking {path}")
     try:
         if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as zipped:
-                for entry in zipped.infolist():
-                    _restore_utf8_name(entry)
-                _validate_members(path, directory, [(m.filename, m.file_size, True) for m in zipped.infolist()])
-                zipped.extractall(directory, zipped.infolist())
+            _unpack_zip(path, directory)
         else:
-            with tarfile.open(path) as tar:
-                _validate_members(path, directory, [(m.name, m.size, m.isfile() or m.isdir()) for m in tar])
-                tar.extractall(directory, filter="data")
+            _unpack_tar(path, directory)
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"{path} is damaged ({error}). Delete it and download it again.") from error
+
+
+def _unpack_zip(path: Path, directory: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        for member in members:
+            _restore_utf8_name(member)
+            _validate_member(path, member.filename, is_regular=True)
+        require_space(directory, sum(member.file_size for member in members))
+        archive.extractall(directory, members)
+
+
+def _unpack_tar(path: Path, directory: Path) -> None:
+    with tarfile.open(path) as archive:
+        members = archive.getmembers()
+        for member in members:
+            _validate_member(path, member.name, is_regular=member.isfile() or member.isdir())
+        require_space(directory, sum(member.size for member in members))
+        archive.extractall(directory, filter="data")
 
 
 def _restore_utf8_name(member: zipfile.ZipInfo) -> None:
@@ -67,9 +82,7 @@ def _restore_utf8_name(member: zipfile.ZipInfo) -> None:
             member.filename = member.filename.encode("cp437").decode("utf-8")
 
 
-def _validate_members(path: Path, directory: Path, members: list[tuple[str, int, bool]]) -> None:
-    for name, _, is_regular in members:
-        parsed = PureWindowsPath(name)  # It parses both separators.
-        if not is_regular or parsed.anchor or ".." in parsed.parts:
-            raise UserError(f"{path} was refused: its entry {name!r} is a link, or lies outside the archive's root.")
-    require_space(directory, sum(size for _, size, _ in members))
+def _validate_member(path: Path, name: str, is_regular: bool) -> None:
+    parsed = PureWindowsPath(name)  # It parses both separators.
+    if not is_regular or parsed.anchor or ".." in parsed.parts:
+        raise UserError(f"{path} was refused: its entry {name!r} is a link, or lies outside the archive's root.")

@@ -17,12 +17,23 @@ _INDIVISIBLE = r"\([^()]*\)|&#?\w+;|(?<=\d)[/,](?=\d)|(?i:\bn/a\b|\bw/)"
 _LIST_LITERAL = re.compile(r"""\[\s*((['"]).*\2|)\s*\]""", re.DOTALL)
 _QUOTED_ITEM = re.compile(r"""(['"])(.*?)\1(?=\s*[,\]]|\s+['"])""", re.DOTALL)
 """A list of strings as pandas or JSON writes it to a text cell."""
+_MIN_ATTR_SUPPORT = 0.5
+_MIN_OBJECT_SUPPORT = 0.75
+"""The fraction of a separator's parts that must be values elsewhere in the column."""
+_REPEATED_PART_WEIGHT = 0.75
+"""The support from an attribute that is never an entire value, but is a part of several."""
 
 
 @cache
 def _compile_separators(separators: tuple[str, ...]) -> re.Pattern[str]:
-    alternatives = map(re.escape, sorted((LIST_SEPARATOR, *filter(None, separators)), key=len, reverse=True))
-    return re.compile(f"{_INDIVISIBLE}|({'|'.join(alternatives)})")
+    longest_first = sorted((LIST_SEPARATOR, *filter(None, separators)), key=len, reverse=True)
+    alternatives = "|".join(map(re.escape, longest_first))
+    return re.compile(f"{_INDIVISIBLE}|({alternatives})")
+
+
+def _mark_separator(match: re.Match[str]) -> str:
+    """Return `LIST_SEPARATOR` for a separator, and indivisible text unchanged."""
+    return LIST_SEPARATOR if match[1] else match[0]
 
 
 def split_cell(cell: str, separators: Sequence[str], blank_values: Collection[str] = ()) -> tuple[str, ...]:
@@ -31,7 +42,7 @@ def split_cell(cell: str, separators: Sequence[str], blank_values: Collection[st
         return ()
     if _LIST_LITERAL.fullmatch(cell):
         cell = LIST_SEPARATOR.join(match[2] for match in _QUOTED_ITEM.finditer(cell))
-    marked = _compile_separators(tuple(separators)).sub(lambda match: LIST_SEPARATOR if match[1] else match[0], cell)
+    marked = _compile_separators(tuple(separators)).sub(_mark_separator, cell)
     values = {normalize_label(part): part.strip() for part in marked.split(LIST_SEPARATOR)}
     return tuple(value for key, value in values.items() if key and key not in blank_values)
 
@@ -41,27 +52,41 @@ def detect_separators(cells: Iterable[str], is_object: bool = False) -> list[str
 
     A comma or a slash counts only if its parts are values elsewhere in the column: `Black/White` beside `Black`,
     but not a lone `Spring/Summer`. In the object column, where `Shoes|Boots` may be a path in a taxonomy, every
-    separator needs parts that fill a cell alone.
+    separator needs parts that also occur as entire cells.
     """
     separators: list[str] = []
     distinct_cells = set(cells)
     for separator in (*_DEFINITE_SEPARATORS, *_POSSIBLE_SEPARATORS):
         if not any(separator in cell for cell in distinct_cells):
             continue
-        values = {normalize_label(value) for cell in distinct_cells for value in split_cell(cell, separators)}
-        parts = {value: split_cell(value, [separator]) for value in values}
-        counts = Counter(part for value_parts in parts.values() if len(value_parts) > 1 for part in value_parts)
-        support = sum(
-            count if part in values else 0.75 * count * (count > 1 and not is_object) for part, count in counts.items()
-        )
-        if is_object:
-            is_separator = bool(counts) and support >= 0.75 * counts.total()
-        elif separator in _DEFINITE_SEPARATORS:
+        if separator in _DEFINITE_SEPARATORS and not is_object:
             is_separator = any(split_cell(cell, [separator]) != split_cell(cell, []) for cell in distinct_cells)
         else:
-            is_separator = bool(counts) and support >= 0.5 * counts.total()
-        separators += [separator] * is_separator
+            values = {normalize_label(value) for cell in distinct_cells for value in split_cell(cell, separators)}
+            is_separator = _has_enough_support(separator, values, is_object)
+        if is_separator:
+            separators.append(separator)
     return separators
+
+
+def _has_enough_support(separator: str, values: set[str], is_object: bool) -> bool:
+    """Return whether enough of the parts into which `separator` divides `values` occur elsewhere among them."""
+    part_counts: Counter[str] = Counter()
+    for value in values:
+        parts = split_cell(value, [separator])
+        if len(parts) > 1:
+            part_counts.update(parts)
+    if not part_counts:
+        return False
+
+    support = 0.0
+    for part, count in part_counts.items():
+        if part in values:
+            support += count
+        elif count > 1 and not is_object:
+            support += _REPEATED_PART_WEIGHT * count
+    min_support = _MIN_OBJECT_SUPPORT if is_object else _MIN_ATTR_SUPPORT
+    return support >= min_support * part_counts.total()
 
 
 def find_unsplit_values(values: Iterable[str]) -> list[str]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +27,8 @@ if TYPE_CHECKING:
 LIST_SEPARATOR = "\x1f"
 """Joins the items of a Parquet list cell."""
 _FORMATS_BY_SIGNATURE = {b"PK\x03\x04": "workbook", b"\xd0\xcf\x11\xe0": "workbook", b"PAR1": "parquet"}
+_HEADER_SEARCH_ROW_COUNT = 20 * MAX_HEADER_ROW
+"""The rows of a sheet that are read to find its first `MAX_HEADER_ROW` non-empty rows."""
 
 
 def detect_format(path: Path) -> str:
@@ -82,24 +83,17 @@ def _clean_text(text: str) -> str:
 
 
 def _select_columns(table: Table, required: Sequence[str], all_columns: bool) -> list[int]:
-    return list(range(len(table.header))) if all_columns else sorted(set(map(table.require_column, required)))
+    if all_columns:
+        return list(range(len(table.header)))
+    return sorted({table.require_column(title) for title in required})
 
 
 def _read_workbook(path: Path, required: Sequence[str], sheet_name: str | None, all_columns: bool) -> Table:
-    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+    from python_calamine import CalamineError, CalamineWorkbook
 
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
-            names = [
-                sheet.name
-                for sheet in workbook.sheets_metadata
-                if sheet.typ == SheetTypeEnum.WorkSheet
-                and (
-                    sheet.name.casefold() == sheet_name.casefold()
-                    if sheet_name
-                    else sheet.visible == SheetVisibleEnum.Visible
-                )
-            ]
+            names = _select_sheet_names(workbook, sheet_name)
             if sheet_name and not names:
                 raise create_unknown_name_error(f"sheet of {path}:", sheet_name, workbook.sheet_names)
             sheets = [_load_sheet(workbook, name) for name in names]
@@ -107,32 +101,65 @@ def _read_workbook(path: Path, required: Sequence[str], sheet_name: str | None, 
     except (CalamineError, OSError) as error:
         raise UserError(f"{path} is damaged, encrypted or not a workbook ({error}). {SAVE_HINT}") from error
 
-    matches = []
-    for sheet in sorted(sheets, key=lambda sheet: -sheet.height * sheet.width):
-        rows = enumerate(list(map(_format_cell, row)) for row in sheet.to_python(False, 20 * MAX_HEADER_ROW))
-        leading_rows = dict(islice(((index, row) for index, row in rows if any(row)), MAX_HEADER_ROW))
-        titles = required or guess_titles([list(leading_rows.values())])
-        for index, header in leading_rows.items():
-            table = Table(path, header, [], [], None, sheet.name if has_several else None)
-            if titles and table.has_columns(titles):
-                matches.append((sheet, index, table))
-                break
-    if not matches:
-        raise MissingHeaderError(f"No sheet of {path} has a header row with the columns {', '.join(required)}.")
-    if required and len(matches) > 1:
-        raise UserError(
-            f"Several sheets of {path} have these columns: {', '.join(repr(match[0].name) for match in matches)}. "
-            f"Choose one with {format_parameter('sheet')} of `data init`, or with the key `sheet` of its output."
-        )
-    sheet, header_index, table = matches[0]
+    sheet, header_index, header = _select_sheet(path, sheets, required)
+    table = Table(path, header, [], [], None, sheet.name if has_several else None)
     indices = _select_columns(table, required, all_columns)
-    table = replace(table, header=[table.header[index] for index in indices])
+    table = replace(table, header=[header[index] for index in indices])
+
     format_cell = lru_cache(4096, typed=True)(_format_cell)  # Repeated labels also share their memory.
-    for line, values in enumerate(_read_sheet_rows(sheet, header_index + 1), header_index + 2):
-        if any(row := [format_cell(values[index]) for index in indices]) and row != table.header:
+    first_index = header_index + 1
+    for line, values in enumerate(_read_sheet_rows(sheet, first_index), start=first_index + 1):
+        row = [format_cell(values[index]) for index in indices]
+        if any(row) and row != table.header:
             table.lines.append(line)
             table.rows.append(row)
     return table
+
+
+def _select_sheet_names(workbook: "CalamineWorkbook", sheet_name: str | None) -> list[str]:
+    """Return the worksheets named `sheet_name` in any letter case or, without it, the visible ones."""
+    from python_calamine import SheetTypeEnum, SheetVisibleEnum
+
+    worksheets = [sheet for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+    if sheet_name:
+        return [sheet.name for sheet in worksheets if sheet.name.casefold() == sheet_name.casefold()]
+    return [sheet.name for sheet in worksheets if sheet.visible == SheetVisibleEnum.Visible]
+
+
+def _select_sheet(
+    path: Path, sheets: Sequence["CalamineSheet"], required: Sequence[str]
+) -> tuple["CalamineSheet", int, list[str]]:
+    """Return the largest sheet that has a header, with the header's row index and cells."""
+    matches = []
+    for sheet in sorted(sheets, key=lambda sheet: -sheet.height * sheet.width):
+        leading_rows = _read_leading_rows(sheet)
+        titles = required or guess_titles([list(leading_rows.values())])
+        for index, header in leading_rows.items():
+            if titles and Table(path, header, [], [], None).has_columns(titles):
+                matches.append((sheet, index, header))
+                break
+
+    if not matches:
+        raise MissingHeaderError(f"No sheet of {path} has a header row with the columns {', '.join(required)}.")
+    if required and len(matches) > 1:
+        names = ", ".join(repr(sheet.name) for sheet, _, _ in matches)
+        raise UserError(
+            f"Several sheets of {path} have these columns: {names}. "
+            f"Choose one with {format_parameter('sheet')} of `data init`, or with the key `sheet` of its output."
+        )
+    return matches[0]
+
+
+def _read_leading_rows(sheet: "CalamineSheet") -> dict[int, list[str]]:
+    """Return the first `MAX_HEADER_ROW` non-empty rows, by index."""
+    rows = {}
+    for index, values in enumerate(sheet.to_python(skip_empty_area=False, nrows=_HEADER_SEARCH_ROW_COUNT)):
+        row = [_format_cell(value) for value in values]
+        if any(row):
+            rows[index] = row
+        if len(rows) == MAX_HEADER_ROW:
+            break
+    return rows
 
 
 def _load_sheet(workbook: "CalamineWorkbook", name: str) -> "CalamineSheet":
@@ -179,7 +206,8 @@ def _read_parquet(path: Path, required: Sequence[str], all_columns: bool) -> Tab
                 raise MissingHeaderError(f"{path} does not have the columns {', '.join(required)}.")
             required_titles = set(map(table.get_title, required))
             fields = [fields[index] for index in _select_columns(table, required, all_columns)]
-            rows = list(map(list, zip(*map(read_column, fields), strict=True)))
+            columns = [read_column(field) for field in fields]
+            rows = list(map(list, zip(*columns, strict=True)))
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"{path} is damaged or not a Parquet file ({error}).") from error
     return Table(path, [field.name for field in fields], list(range(1, len(rows) + 1)), rows, None)

@@ -14,7 +14,10 @@ _PLACEHOLDERS = {"-", "?", "na", "n/a", "#n/a", "#ref!", "nan", "none", "null", 
 
 
 def _normalize_value(cell: str) -> str:
-    return "" if (value := normalize_label(cell)) in _PLACEHOLDERS or SPREADSHEET_ERROR.fullmatch(cell) else value
+    value = normalize_label(cell)
+    if value in _PLACEHOLDERS or SPREADSHEET_ERROR.fullmatch(cell):
+        return ""
+    return value
 
 
 def read_groups(table: Table, column: str | None) -> list[str]:
@@ -36,13 +39,20 @@ def find_group_column(table: Table, requested: str | None = None) -> str | None:
         return None if requested.lower() == "none" else table.get_title(requested)
     if (index := table.find_column(EXPLICIT_GROUP_COLUMN)) is not None:
         return table.header[index] if any(row[index] for row in table.rows) else None
-    candidates = sorted(
-        (bool(match[2]), _NOUNS.index(match[1]), title)
-        for title in table.header
-        if (match := _TITLE.fullmatch(normalize_title(title)))
-    )
-    for *_, title in candidates:
+
+    candidates = _list_candidate_titles(table)
+    for title in candidates:
         values = list(filter(None, read_groups(table, title)))
         if len(set(values)) < len(values):
             return title
-    return candidates[0][-1] if candidates else None
+    return candidates[0] if candidates else None
+
+
+def _list_candidate_titles(table: Table) -> list[str]:
+    """Return the titles that may name a group column: identifiers before names, each in the order of `_NOUNS`."""
+    ranks = []
+    for title in table.header:
+        if match := _TITLE.fullmatch(normalize_title(title)):
+            noun, name_suffix = match.groups()
+            ranks.append((bool(name_suffix), _NOUNS.index(noun), title))
+    return [title for _, _, title in sorted(ranks)]

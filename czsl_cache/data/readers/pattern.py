@@ -20,7 +20,8 @@ def get_attr_fields(pattern: str) -> list[str]:
     fields = _FIELD.findall(pattern)
     attr_fields = [field for field in fields if field not in (OBJ_FIELD, SET_FIELD, GROUP_FIELD)]
     is_separated = "}{" not in pattern and not set("{}") & set(_FIELD.sub("", pattern))
-    if not (OBJ_FIELD in fields and attr_fields and is_separated) or len({IMAGE_FIELD, *fields}) <= len(fields):
+    are_distinct = IMAGE_FIELD not in fields and len(set(fields)) == len(fields)
+    if not (OBJ_FIELD in fields and attr_fields and is_separated and are_distinct):
         raise UserError(
             f"The pattern {pattern!r} must have {{obj}} and {{attr}} once each, with text between them, as in "
             "'{obj}/{attr}' or '{set}/{attr}_{obj}'. It describes directories, not file names."
@@ -32,17 +33,26 @@ def read_pattern_table(root: Path, files: Sequence[str], pattern: str) -> Table:
     """Return a row for each of `files` whose leading directories match `pattern` in exactly one way."""
     parts = _FIELD.split(pattern.replace("\\", "/").strip("/") + "/")
     literals = [re.escape(part).replace(r"\*", "[^/]*") for part in parts[::2]]
-    lazy, greedy = (re.compile(group.join(literals), re.IGNORECASE) for group in ("([^/]+?)", "([^/]+)"))
+    fields = parts[1::2]
+    lazy = re.compile("([^/]+?)".join(literals), re.IGNORECASE)
+    greedy = re.compile("([^/]+)".join(literals), re.IGNORECASE)
 
     @cache
     def parse_directory(directory: str) -> list[str]:
         first = lazy.match(directory)
         last = greedy.match(directory)
-        return [cell.strip() for cell in first.groups()] if first and last and first.groups() == last.groups() else []
+        if first and last and first.groups() == last.groups():
+            return [cell.strip() for cell in first.groups()]
+        return []
 
-    rows = [[file, *cells] for file in files if (cells := parse_directory(file[: file.rfind("/") + 1]))]
+    rows = []
+    for file in files:
+        directory, slash, _ = file.rpartition("/")
+        cells = parse_directory(directory + slash)
+        if cells:
+            rows.append([file, *cells])
     if not rows:
         raise UserError(
             f"No image under {root}, such as {files[0]}, is in directories that match {pattern!r} in exactly one way."
         )
-    return Table(root, [IMAGE_FIELD, *parts[1::2]], list(range(1, len(rows) + 1)), rows, None)
+    return Table(root, [IMAGE_FIELD, *fields], list(range(1, len(rows) + 1)), rows, None)

@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 _LEGACY_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 
@@ -44,9 +44,14 @@ _SUBSTITUTES = {
 
 class _PlainDataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if (qualified_name := f"{module}.{name}") not in _SUBSTITUTES:
+        qualified_name = f"{module}.{name}"
+        if qualified_name not in _SUBSTITUTES:
             raise pickle.UnpicklingError(f"it refers to {qualified_name}")
         return _SUBSTITUTES[qualified_name]
+
+
+def _load_pickle(file: IO[bytes]) -> object:
+    return _PlainDataUnpickler(file, encoding="bytes").load()
 
 
 def load_plain_data(path: Path) -> object:
@@ -57,11 +62,13 @@ def load_plain_data(path: Path) -> object:
     with path.open("rb") as file:
         if file.peek(2).startswith(b"PK"):
             with zipfile.ZipFile(file) as archive:
-                (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+                (name,) = [name for name in archive.namelist() if name.endswith("/data.pkl")]
                 with archive.open(name) as member:
-                    return _PlainDataUnpickler(member, encoding="bytes").load()
+                    return _load_pickle(member)
+
         # The legacy format is a sequence of pickles: magic number, version, system information, object.
-        pickles = (_PlainDataUnpickler(file, encoding="bytes").load() for _ in range(4))
-        if next(pickles) != _LEGACY_MAGIC_NUMBER:
+        if _load_pickle(file) != _LEGACY_MAGIC_NUMBER:
             raise pickle.UnpicklingError("it was not written by torch.save")
-        return list(pickles)[-1]
+        _version = _load_pickle(file)
+        _system_information = _load_pickle(file)
+        return _load_pickle(file)
