@@ -13,7 +13,7 @@ import logging
 import symtable
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from importlib.util import resolve_name
 from pathlib import Path
@@ -50,8 +50,11 @@ def _format_value(value: Any) -> str:
     if kind is dict:
         return "{" + ", ".join(f"{_format_value(key)}: {_format_value(item)}" for key, item in value.items()) + "}"
     if kind in (list, tuple, set, frozenset):
-        items = ", ".join((sorted if kind in (set, frozenset) else list)(map(_format_value, value)))
-        return f"[{items}]" if kind is list else f"{kind.__name__}([{items}])"
+        items = [_format_value(item) for item in value]
+        if kind in (set, frozenset):
+            items.sort()
+        literal = f"[{', '.join(items)}]"
+        return literal if kind is list else f"{kind.__name__}({literal})"
     if kind in (Namespace, SimpleNamespace):
         return f"__import__('types').SimpleNamespace(**{_format_value(vars(value))})"
     if isinstance(value, Path):
@@ -59,7 +62,9 @@ def _format_value(value: Any) -> str:
     if kind in (torch.dtype, torch.device):
         return f"__import__('torch').{repr(value).removeprefix('torch.')}"
     if kind is torch.Tensor and value.numel() <= _MAX_ARRAY_SIZE and not value.requires_grad:
-        data, dtype, device = map(_format_value, (value.tolist(), value.dtype, value.device))
+        data = _format_value(value.tolist())
+        dtype = _format_value(value.dtype)
+        device = _format_value(value.device)
         return f"__import__('torch').tensor({data}, dtype={dtype}, device={device})"
     if isinstance(value, np.ndarray | np.generic) and value.size <= _MAX_ARRAY_SIZE:
         return f"__import__('numpy').array({_format_value(value.tolist())}, {value.dtype.str!r})[()]"
@@ -70,7 +75,8 @@ def _walk_statements(node: ast.AST, scopes: _Scopes = ()) -> Iterator[tuple[ast.
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.stmt):
             yield child, scopes
-        yield from _walk_statements(child, (*scopes, child) if isinstance(child, _Definition) else scopes)
+        child_scopes = (*scopes, child) if isinstance(child, _Definition) else scopes
+        yield from _walk_statements(child, child_scopes)
 
 
 def _parse_statements(source: str) -> list[tuple[ast.stmt, _Scopes]]:
@@ -87,9 +93,13 @@ def _iterate_global_names(table: symtable.SymbolTable) -> Iterator[str]:
         yield from _iterate_global_names(child)
 
 
+def _get_imported_name(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
+
+
 def _get_bound_names(node: ast.stmt) -> set[str]:
     if isinstance(node, ast.Import | ast.ImportFrom):
-        return {alias.asname or alias.name.partition(".")[0] for alias in node.names}
+        return {_get_imported_name(alias) for alias in node.names}
     if isinstance(node, _Definition):
         return {node.name}
     children = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr | ast.withitem))
@@ -97,30 +107,64 @@ def _get_bound_names(node: ast.stmt) -> set[str]:
     return {name.id for name in names if isinstance(name.ctx, ast.Store)}
 
 
+def _find_bindings(name: str, statements: Iterable[tuple[ast.stmt, _Scopes]]) -> list[ast.stmt]:
+    """Return the `statements` that bind `name` and are not inside a nested definition."""
+    return [node for node, scopes in statements if not scopes and name in _get_bound_names(node)]
+
+
+def _has_parameter(function: ast.FunctionDef, name: str) -> bool:
+    return any(isinstance(node, ast.arg) and node.arg == name for node in ast.walk(function.args))
+
+
+def _contains_line(node: _Definition, line: int) -> bool:
+    first_line = min(part.lineno for part in (node, *node.decorator_list))
+    return first_line <= line <= (node.end_lineno or 0)
+
+
+def _is_repeatable_assignment(node: ast.stmt, value: object) -> bool:
+    """Return whether `node`, which bound `value`, can run again without repeating a side effect or changing data."""
+    if not isinstance(node, ast.Assign | ast.AnnAssign | ast.TypeAlias):
+        return False
+    is_code = isinstance(value, logging.Logger) or (callable(value) and not isinstance(value, torch.nn.Module))
+    return is_code or not any(isinstance(child, ast.Call) for child in ast.walk(node))
+
+
 def _get_functions(value: Any) -> list[FunctionType]:
     """Return the functions that the definition of the class or function `value` compiled."""
     members: list[Any] = [*vars(value).values()] if isinstance(value, type) else [inspect.unwrap(value)]
-    getters: list[Any] = [member.fget if isinstance(member, property) else member for member in members]
-    functions = [inspect.unwrap(f) for f in getters if type(f) in (FunctionType, staticmethod, classmethod)]
     prefix = f"{value.__qualname__}."
-    return [f for f in functions if isinstance(f, FunctionType) and f"{f.__code__.co_qualname}.".startswith(prefix)]
+    functions = []
+    for member in members:
+        if isinstance(member, property):
+            member = member.fget
+        if type(member) in (FunctionType, staticmethod, classmethod):
+            function = inspect.unwrap(member)
+            if isinstance(function, FunctionType) and f"{function.__code__.co_qualname}.".startswith(prefix):
+                functions.append(function)
+    return functions
 
 
 class _DependencyClosure:
     """The statements that define a class and every name that it uses, in dependency order."""
 
     def __init__(self, head: type[Head]) -> None:
-        self.statements: list[str] = []
         self._module = head.__module__
         functions = _get_functions(head)
-        self._globals = functions[0].__globals__ if functions else vars(sys.modules[self._module])
-        filename = functions[0].__code__.co_filename if functions else self._globals.get("__file__", "")
-        self._sources = [*self._globals.get("_ih", ()), self._read_source(filename)]  # `_ih` is IPython's history.
-        self._nodes = [statement for source in self._sources for statement in _parse_statements(source)]
+        if functions:
+            self._globals = functions[0].__globals__
+            filename = functions[0].__code__.co_filename
+        else:
+            self._globals = vars(sys.modules[self._module])
+            filename = self._globals.get("__file__", "")
+        sources = [*self._globals.get("_ih", ()), self._read_source(filename)]  # `_ih` is IPython's history.
+        self._nodes = [statement for source in sources for statement in _parse_statements(source)]
+
         self._locals: dict[str, object] = {}
         for frame, *_ in reversed(inspect.stack(0)):
             if frame.f_globals is self._globals and head.__qualname__.startswith(f"{frame.f_code.co_qualname}.<"):
                 self._locals |= frame.f_locals
+
+        self.statements: list[str] = []
         self.values: dict[str, object] = {}
         if self._globals.get("annotations") is __future__.annotations:
             self.statements.append("from __future__ import annotations")
@@ -131,7 +175,8 @@ class _DependencyClosure:
 
     def _add_statement(self, node: ast.stmt, scopes: _Scopes) -> None:
         source = ast.unparse(node)
-        for name in sorted(set(_iterate_global_names(symtable.symtable(source, "<head>", "exec")))):
+        symbols = symtable.symtable(source, "<head>", "exec")
+        for name in sorted(set(_iterate_global_names(symbols))):
             self._add_name(name, scopes)
         self.statements.append(source)
 
@@ -139,58 +184,90 @@ class _DependencyClosure:
         """Add the binding of `name` that a statement inside `scopes` refers to."""
         for depth, function in reversed(list(enumerate(scopes, 1))):
             if isinstance(function, ast.FunctionDef):
-                bindings = [n for n, inner in _walk_statements(function) if not inner and name in _get_bound_names(n)]
-                if bindings or any(isinstance(n, ast.arg) and n.arg == name for n in ast.walk(function.args)):
-                    return self._add_value(name, self._locals.get(name, _UNKNOWN), scopes[:depth], bindings)
+                bindings = _find_bindings(name, _walk_statements(function))
+                if bindings or _has_parameter(function, name):
+                    self._add_value(name, self._locals.get(name, _UNKNOWN), scopes[:depth], bindings)
+                    return
         if name in self._globals and name != "__name__":
-            bindings = [node for node, inner in self._nodes if not inner and name in _get_bound_names(node)]
-            self._add_value(name, self._globals[name], (), bindings)
+            self._add_value(name, self._globals[name], (), _find_bindings(name, self._nodes))
 
     def _add_value(self, name: str, value: Any, scopes: _Scopes, bindings: Sequence[ast.stmt] = ()) -> None:
         if name in self.values:
-            if value is not self.values[name] and all(v is not _UNKNOWN for v in (value, self.values[name])):
+            previous = self.values[name]
+            if value is not previous and value is not _UNKNOWN and previous is not _UNKNOWN:
                 raise _ExportError(f"it uses two different objects named `{name}`")
             return
         self.values[name] = value
+
         with suppress(_ExportError):
-            return self.statements.append(f"{name} = {_format_value(value)}")
+            self.statements.append(f"{name} = {_format_value(value)}")
+            return
         module = getattr(value, "__module__", None)
         if module == self._module and hasattr(value, "__qualname__") and self._add_definition(name, value):
             return
-        # The value is not a constant, so an assignment such as `except ImportError: name = None` did not bind it.
-        bindings = [n for n in bindings if value is _UNKNOWN or not isinstance(getattr(n, "value", None), ast.Constant)]
-        last = bindings[-1] if bindings else None
-        if isinstance(last, ast.Import | ast.ImportFrom):
-            return self._add_imports(name, bindings)
-        # An assignment is evaluated again only if it cannot repeat a side effect or produce other data.
-        is_code = isinstance(value, logging.Logger) or (callable(value) and not isinstance(value, torch.nn.Module))
-        is_assignment = isinstance(last, ast.Assign | ast.AnnAssign | ast.TypeAlias)
-        if last and is_assignment and (is_code or not any(isinstance(node, ast.Call) for node in ast.walk(last))):
-            return self._add_statement(last, scopes)
-        if isinstance(last, _Definition) and value is _UNKNOWN:
-            return self._add_statement(last, scopes)
+        if self._add_last_binding(name, value, scopes, bindings):
+            return
         if module != self._module and getattr(sys.modules.get(module or ""), name, None) is value:
-            return self.statements.append(f"from {module} import {name}")
+            self.statements.append(f"from {module} import {name}")
+            return
+
         if isinstance(value, type | FunctionType):
             raise _ExportError(f"the source of `{name}` is not available")
         raise _ExportError(f"the value of `{name}` cannot be written as source; create it inside the class")
+
+    def _add_last_binding(self, name: str, value: Any, scopes: _Scopes, bindings: Sequence[ast.stmt]) -> bool:
+        """Add the statement that bound `name` to `value`, if it can be executed again. Return whether it can."""
+        if value is not _UNKNOWN:
+            # The value is not a constant, so an assignment such as `except ImportError: name = None` did not bind it.
+            bindings = [node for node in bindings if not isinstance(getattr(node, "value", None), ast.Constant)]
+        if not bindings:
+            return False
+
+        last = bindings[-1]
+        if isinstance(last, ast.Import | ast.ImportFrom):
+            self._add_imports(name, bindings)
+            return True
+        if _is_repeatable_assignment(last, value) or (isinstance(last, _Definition) and value is _UNKNOWN):
+            self._add_statement(last, scopes)
+            return True
+        return False
 
     def _add_imports(self, name: str, bindings: Sequence[ast.stmt]) -> None:
         """Add the last import of `name` that succeeded, or all imports of the form `import name.submodule`."""
         statements: list[str] = []
         for node in bindings:
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            for alias in node.names:
                 module = alias.name
                 statement = f"import {ast.unparse(alias)}"
                 if isinstance(node, ast.ImportFrom):
                     module = resolve_name("." * node.level + (node.module or ""), self._globals.get("__package__"))
                     statement = f"from {module} {statement}"
-                if (alias.asname or alias.name.partition(".")[0]) == name and module in sys.modules:
-                    statements = [*statements, statement] if statement == f"import {module}" else [statement]
+                if _get_imported_name(alias) != name or module not in sys.modules:
+                    continue
+                if statement == f"import {module}":
+                    statements.append(statement)
+                else:
+                    statements = [statement]
         self.statements += dict.fromkeys(statements)
 
     def _add_definition(self, name: str, value: Any) -> bool:
         """Add the `def` or `class` statement that created `value`. Return whether it was found."""
+        definition = self._find_definition(value)
+        if definition is None:
+            return False
+
+        node, scopes = definition
+        if name == node.name:
+            self._recover_locals(value)
+            self._add_statement(node, scopes)
+        else:
+            self._add_value(node.name, value, scopes)
+            self.statements.append(f"{name} = {node.name}")
+        return True
+
+    def _find_definition(self, value: Any) -> tuple[_Definition, _Scopes] | None:
         nodes = self._nodes
         line = getattr(value, "__firstlineno__", None)
         functions = _get_functions(value)
@@ -198,37 +275,40 @@ class _DependencyClosure:
             code = functions[0].__code__
             nodes = _parse_statements(self._read_source(code.co_filename))
             line = code.co_firstlineno
+
         path = value.__qualname__.replace(".<locals>", "").split(".")
         for node, scopes in reversed(nodes):
             if not isinstance(node, _Definition) or [scope.name for scope in (*scopes, node)] != path:
                 continue
-            if line is None or min(n.lineno for n in (node, *node.decorator_list)) <= line <= (node.end_lineno or 0):
-                break
-        else:
-            return False
-        if name != node.name:
-            self._add_value(node.name, value, scopes)
-            self.statements.append(f"{name} = {node.name}")
-            return True
-        # After a function has returned, its variables remain only in closures, base classes and class attributes.
-        members = [*value.__bases__, *vars(value).values()] if isinstance(value, type) else []
-        self._locals = {member.__name__: member for member in members if isinstance(member, type)} | self._locals
-        for function in functions:
+            if line is None or _contains_line(node, line):
+                return node, scopes
+        return None
+
+    def _recover_locals(self, value: Any) -> None:
+        """After a function has returned, its variables remain only in closures, base classes and class attributes."""
+        if isinstance(value, type):
+            members = [*value.__bases__, *vars(value).values()]
+            classes = {member.__name__: member for member in members if isinstance(member, type)}
+            self._locals = classes | self._locals
+        for function in _get_functions(value):
             for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 with suppress(ValueError):
                     self._locals[variable] = cell.cell_contents
-        self._add_statement(node, scopes)
-        return True
 
 
 def _describe_value(value: Any, expand_class: bool = True) -> object:
     """Return a summary that is equal for `value` and for its copy in another module."""
     if type(value) in (dict, list, tuple):
-        return [_describe_value(item, False) for item in (value.items() if isinstance(value, dict) else value)]
+        items = value.items() if isinstance(value, dict) else value
+        return [_describe_value(item, expand_class=False) for item in items]
     if expand_class and isinstance(value, type):
         members = {name: member for base in reversed(value.__mro__) for name, member in vars(base).items()}
         members |= {name: field.default for name, field in getattr(value, "model_fields", {}).items()}
-        public_members = {k: _describe_value(v, k == "Settings") for k, v in members.items() if k[0] != "_"}
+        public_members = {
+            name: _describe_value(member, expand_class=name == "Settings")
+            for name, member in members.items()
+            if not name.startswith("_")
+        }
         return value.__name__, public_members
     with suppress(_ExportError):
         return _format_value(value)
@@ -240,9 +320,11 @@ def _write_head(head: type[Head], statements: list[str], values: dict[str, objec
     """Write `statements` under the state directory, check that they reproduce `values`, and return the head's name."""
     source = "\n\n".join(statements).encode() + b"\n"
     imports = find_imported_files(source, list(map(Path, sys.path)))
-    path = get_state_directory() / "heads" / (digest := compute_code_digest(source, imports))[:16] / "head.py"
+    digest = compute_code_digest(source, imports)
+    path = get_state_directory() / "heads" / digest[:16] / "head.py"
     write_imported_files(path, imports)
     write_file(path, source)
+
     try:
         load_plugin_head(path, head.__name__, trusted=True)
     except Exception as error:
@@ -264,6 +346,7 @@ def export_head_class(head: type[Head]) -> str:
     is_top_level = namespace.get(head.__name__) is head
     if is_top_level and head.__module__.startswith(MODULE_PREFIX) and "." not in head.__module__:
         return f"{namespace['__file__']}:{head.__name__}"
+
     try:
         try:
             closure = _DependencyClosure(head)

@@ -37,16 +37,30 @@ def find_imported_files(source: bytes, directories: Sequence[Path]) -> dict[str,
     files: dict[str, SourceFile] = {}
     pending = list(_iterate_imports(source, ()))
     while pending:
-        if not (parts := pending.pop()) or parts[0] in _RESERVED_MODULES:
+        parts = pending.pop()
+        if not parts or parts[0] in _RESERVED_MODULES:
             continue
-        pending.append(parts[:-1])
-        names = ["/".join(parts) + suffix for suffix in ("/__init__.py", ".py")]
-        candidates = ((name, directory / name) for directory in directories for name in names)
-        name, path = next((candidate for candidate in candidates if candidate[1].is_file()), ("", None))
-        if path and name not in files:
+        pending.append(parts[:-1])  # Importing a module also imports its package.
+
+        location = _find_module_file(parts, directories)
+        if location is None:
+            continue
+        name, path = location
+        if name not in files:
             files[name] = SourceFile(path, path.read_bytes())
-            pending += _iterate_imports(files[name].content, name.split("/")[:-1])
+            package = name.split("/")[:-1]
+            pending += _iterate_imports(files[name].content, package)
     return files
+
+
+def _find_module_file(parts: Sequence[str], directories: Sequence[Path]) -> tuple[str, Path] | None:
+    """Return the relative and the full path of the first file that defines the module named by `parts`."""
+    stem = "/".join(parts)
+    for directory in directories:
+        for name in (f"{stem}/__init__.py", f"{stem}.py"):
+            if (directory / name).is_file():
+                return name, directory / name
+    return None
 
 
 class _PrivatePackage(MetaPathFinder, Loader):
@@ -61,9 +75,9 @@ class _PrivatePackage(MetaPathFinder, Loader):
         package, *parts = fullname.split(".")
         if package != self.name:
             return None
-        prefix = "".join(f"{part}/" for part in parts)
-        if file := self._files.get(f"{prefix[:-1]}.py"):
+        if file := self._files.get("/".join(parts) + ".py"):
             return ModuleSpec(fullname, self, loader_state=file)
+        prefix = "".join(f"{part}/" for part in parts)
         if any(name.startswith(prefix) for name in self._files):
             file = self._files.get(f"{prefix}__init__.py")
             return ModuleSpec(fullname, self, loader_state=file, is_package=True)

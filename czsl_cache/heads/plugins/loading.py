@@ -40,17 +40,24 @@ def _compute_digests(imports: dict[str, SourceFile]) -> dict[str, str]:
 
 def compute_code_digest(source: bytes, imports: dict[str, SourceFile]) -> str:
     """Return the SHA-256 of a head's source and, if there are any, of the files that it imports."""
-    suffix = b"\0" + json.dumps(_compute_digests(imports)).encode() if imports else b""
-    return hashlib.sha256(source + suffix).hexdigest()
+    digest = hashlib.sha256(source)
+    if imports:
+        digest.update(b"\0" + json.dumps(_compute_digests(imports)).encode())
+    return digest.hexdigest()
 
 
 def identify_head(name: str) -> str:
     """Return a built-in head's name, or a digest of a user's head and of the files that it imports."""
-    if not (head_file := parse_head_file(name)):
+    head_file = parse_head_file(name)
+    if head_file is None:
         return name.lower()
+
     path, class_name = head_file
-    digests = _compute_digests(_read_head_files(path)[1])
-    return compute_short_digest([path.read_text("utf-8"), class_name, *([digests] if digests else [])])
+    _, imports = _read_head_files(path)
+    identity: list[object] = [path.read_text("utf-8"), class_name]
+    if imports:
+        identity.append(_compute_digests(imports))
+    return compute_short_digest(identity)
 
 
 def write_imported_files(path: Path, imports: dict[str, SourceFile]) -> None:
@@ -62,8 +69,10 @@ def write_imported_files(path: Path, imports: dict[str, SourceFile]) -> None:
 def copy_head_files(name: str, target: Path) -> None:
     """Copy the file of a user's head to `target`, with the files that it imports. A built-in head has none."""
     if head_file := parse_head_file(name):
-        write_imported_files(target, _read_head_files(head_file[0])[1])
-        copy_file(head_file[0], target)
+        path, _ = head_file
+        _, imports = _read_head_files(path)
+        write_imported_files(target, imports)
+        copy_file(path, target)
 
 
 def load_plugin_head(path: Path, class_name: str, trusted: bool) -> type[Head]:
@@ -76,7 +85,9 @@ def load_plugin_head(path: Path, class_name: str, trusted: bool) -> type[Head]:
         raise UserError(f"There is no file {path} for the head '{class_name}'.")
     source, imports = _read_head_files(path)
     digest = compute_code_digest(source, imports)
-    if not (marker_path := get_state_directory() / "trusted" / digest).exists():
+
+    marker_path = get_state_directory() / "trusted" / digest
+    if not marker_path.exists():
         if not trusted:
             paths = [str(path), *(str(file.path) for file in imports.values())]
             raise UserError(
@@ -84,7 +95,9 @@ def load_plugin_head(path: Path, class_name: str, trusted: bool) -> type[Head]:
                 f"{format_parameter('trust_code', True)}:{format_items(paths, limit=None)}"
             )
         write_file(marker_path, "")
-    head = getattr(execute_module(MODULE_PREFIX + digest, SourceFile(path, source), imports), class_name, None)
+
+    module = execute_module(MODULE_PREFIX + digest, SourceFile(path, source), imports)
+    head = getattr(module, class_name, None)
     if not (isinstance(head, type) and issubclass(head, Head)):
         raise UserError(f"{path} has no class '{class_name}' that derives from czsl_cache.heads.Head.")
     return head
