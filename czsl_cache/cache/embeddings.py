@@ -18,12 +18,8 @@ def read_embeddings(path: Path, size: int | None = None) -> tuple[list[str], np.
     names = arrays["image"]
     pooled = arrays["pooled"]
     has_valid_types = names.dtype.kind in "USiu" and pooled.dtype.kind == "f"
-    if (
-        not has_valid_types
-        or pooled.ndim != 2
-        or names.shape != pooled.shape[:1]
-        or size not in (None, pooled.shape[1])
-    ):
+    has_row_per_name = pooled.ndim == 2 and names.shape == (len(pooled),)
+    if not (has_valid_types and has_row_per_name and size in (None, pooled.shape[1])):
         raise UserError(
             f"{path} needs `image` as N strings and `pooled` as floats [N, {size or 'D'}], not "
             f"{names.dtype} {names.shape} and {pooled.dtype} {pooled.shape}."
@@ -35,5 +31,7 @@ def read_embeddings(path: Path, size: int | None = None) -> tuple[list[str], np.
 
 def require_finite_rows(path: Path, names: Sequence[str], pooled: np.ndarray) -> None:
     """Raise `UserError` with the `names` of the rows of `pooled` that have NaN or infinity."""
-    if invalid := [names[row] for row in np.flatnonzero(~np.isfinite(pooled).all(1)).tolist()]:
-        raise UserError(f"{path} has NaN, or values past float16's 65,504, for:{format_items(invalid)}")
+    invalid_rows = np.flatnonzero(~np.isfinite(pooled).all(1))
+    if len(invalid_rows):
+        invalid_names = [names[row] for row in invalid_rows.tolist()]
+        raise UserError(f"{path} has NaN, or values past float16's 65,504, for:{format_items(invalid_names)}")

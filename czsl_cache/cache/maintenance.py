@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,15 @@ from ..data.dataset import Dataset
 from ..errors import DamagedFileError, UserError, create_unknown_name_error, format_items
 from ..storage.atomic import PARTIAL_SUFFIX
 from .assignments import list_split_records, read_split_record
-from .manifest import get_manifest_path, index_images, list_manifest_paths, read_manifest, read_summary, remove_entries
+from .manifest import (
+    Manifest,
+    get_manifest_path,
+    index_images,
+    list_manifest_paths,
+    read_manifest,
+    read_summary,
+    remove_entries,
+)
 from .shards import Shard, get_row_count
 from .signatures import list_signature_shards, open_signature_shard
 from .store import DESCRIPTION_FILE, Store, list_stores, read_store
@@ -57,14 +65,17 @@ def _sum_sizes(paths: Iterable[Path]) -> int:
 
 
 def _summarize_store(store: Store) -> StoreSummary:
-    shards = {str(feature): store.list_shard_paths(feature) for feature in store.list_features()}
+    features = {}
+    for feature in store.list_features():
+        paths = store.list_shard_paths(feature)
+        features[str(feature)] = {"rows": sum(map(get_row_count, paths)), "bytes": _sum_sizes(paths)}
     return StoreSummary(
         name=store.name,
         id=store.id,
         imported=store.is_imported,
         folder=str(store.directory),
         weights={path.name: path.stat().st_size for path in store.list_weight_paths()},
-        features={name: {"rows": sum(map(get_row_count, p)), "bytes": _sum_sizes(p)} for name, p in shards.items()},
+        features=features,
     )
 
 
@@ -100,10 +111,12 @@ def verify_cache(cache: Path, repair: bool) -> Verification:
             store = read_store(path)
             verify_files(_list_shards(store), store.open_shard)
             verify_files([*store.list_weight_paths(), *store.list_derived_paths()], read_tensors)
+
     damaged = [path for path in is_damaged if is_damaged[path]]
     if repair:
         cutoff = time.time() - _PARTIAL_FILE_AGE_SECONDS
-        for path in damaged + [path for path in cache.rglob(f".*{PARTIAL_SUFFIX}") if path.stat().st_mtime < cutoff]:
+        abandoned = [path for path in cache.rglob(f".*{PARTIAL_SUFFIX}") if path.stat().st_mtime < cutoff]
+        for path in damaged + abandoned:
             path.unlink()
     return {"files": len(is_damaged), "damaged": list(map(str, damaged)), "repaired": repair}
 
@@ -127,50 +140,99 @@ def _load_other_datasets(dataset: Dataset, sources: Iterable[str]) -> dict[str, 
     return other_datasets
 
 
+def _select_stores(cache: Path, backbone: str | None) -> list[Store]:
+    """Return the stores whose name or ID is `backbone`, or all of them if it is None."""
+    stores = list_stores(cache)
+    if backbone is None:
+        return stores
+    selected = [store for store in stores if backbone.lower() in (store.name.lower(), store.id)]
+    if backbone and not selected:
+        raise create_unknown_name_error("cached backbone", backbone, {store.name for store in stores})
+    return selected
+
+
+def _select_shards(stores: list[Store], feature: str | None) -> dict[Path, Store]:
+    """Return the store of each shard of `feature`, or of every shard if it is None."""
+    shards = {path: store for store in stores for path in _list_shards(store, feature)}
+    if feature and not shards:
+        choices = {str(stored) for store in stores for stored in store.list_features()}
+        raise create_unknown_name_error("cached feature", feature, choices)
+    return shards
+
+
+def _find_exclusive_keys(cache: Path, dataset: Dataset, manifest: Manifest, shared_names: set[str]) -> set[bytes]:
+    """Return the content keys of `dataset` that neither `shared_names` nor another manifest refers to."""
+    keys = set(index_images(cache, dataset).keys.tolist())
+    keys -= {key.encode() for name, (key, _) in manifest["images"].items() if name in shared_names}
+    for path in set(list_manifest_paths(cache)) - {get_manifest_path(cache, dataset)}:
+        keys -= {key.encode() for key, _ in read_manifest(path)["images"].values()}
+    return keys
+
+
+def _find_removed_names(
+    dataset: Dataset, manifest: Manifest, shared_names: set[str], removed_keys: set[bytes]
+) -> set[str]:
+    """Return the image names to remove from `manifest`: those of `dataset`, and the former names of renamed files."""
+    names_of_removed_keys = {name for name, (key, _) in manifest["images"].items() if key.encode() in removed_keys}
+    exclusive_names = (manifest["images"].keys() & dataset.images.tolist()) - shared_names
+    return names_of_removed_keys | exclusive_names
+
+
 class DeletionPlan:
     """A planned deletion from the cache, whose size in `bytes` is available before `delete_features` runs."""
 
     def __init__(self, cache: Path, backbone: str | None, feature: str | None, dataset: Dataset | None) -> None:
-        stores = list_stores(cache)
-        self.stores = [s for s in stores if backbone is None or backbone.lower() in (s.name.lower(), s.id)]
-        if backbone and not self.stores:
-            raise create_unknown_name_error("cached backbone", backbone, {store.name for store in stores})
-        shards = {path: store for store in self.stores for path in _list_shards(store, feature)}
-        if feature and not shards:
-            choices = {str(stored) for store in self.stores for stored in store.list_features()}
-            raise create_unknown_name_error("cached feature", feature, choices)
-        self._steps: list[Callable[[], None]] = []
+        self.stores = _select_stores(cache, backbone)
         self.bytes = 0
-        if dataset is None:
-            weights = [path for store in self.stores if not feature for path in store.list_weight_paths()]
-            self.bytes = _sum_sizes([*shards, *weights])
-            self._steps += [path.unlink for path in shards]
-            self._steps += [partial(shutil.rmtree, store.directory) for store in self.stores if not feature]
-            return
-        manifest = read_manifest(manifest_path := get_manifest_path(cache, dataset))
+        self._steps: list[Callable[[], None]] = []
+
+        shards = _select_shards(self.stores, feature)
+        if dataset is not None:
+            self._plan_dataset_removal(cache, dataset, shards, include_records=not (backbone or feature))
+        else:
+            self._plan_shard_removal(shards)
+            if not feature:
+                self._plan_store_removal()
+
+    def _plan_shard_removal(self, paths: Collection[Path]) -> None:
+        self.bytes += _sum_sizes(paths)
+        self._steps += [path.unlink for path in paths]
+
+    def _plan_store_removal(self) -> None:
+        for store in self.stores:
+            self.bytes += _sum_sizes(store.list_weight_paths())
+            self._steps.append(partial(shutil.rmtree, store.directory))
+
+    def _plan_dataset_removal(
+        self, cache: Path, dataset: Dataset, shards: dict[Path, Store], include_records: bool
+    ) -> None:
+        """Plan to remove the rows of `shards` that only `dataset` uses.
+
+        With `include_records`, its signatures, split records and manifest entries are also removed.
+        """
+        manifest_path = get_manifest_path(cache, dataset)
+        manifest = read_manifest(manifest_path)
         other_datasets = _load_other_datasets(dataset, manifest["sets"])
         shared_names = {name for other in other_datasets.values() for name in other.images}
-        removed_keys = set(index_images(cache, dataset).keys.tolist())
-        removed_keys -= {key.encode() for name, (key, _) in manifest["images"].items() if name in shared_names}
-        for path in set(list_manifest_paths(cache)) - {manifest_path}:
-            removed_keys -= {key.encode() for key, _ in read_manifest(path)["images"].values()}
+        removed_keys = _find_exclusive_keys(cache, dataset, manifest, shared_names)
+
         for path, store in shards.items():
             self._plan_row_removal(store.open_shard(path), removed_keys)
-        if not (backbone or feature):
+
+        if include_records:
             for path in list_signature_shards(cache):
                 self._plan_row_removal(open_signature_shard(path), removed_keys)
             self._steps += [path.unlink for path in list_split_records(cache, dataset)]
-            # Besides the data set's names, these include the former names of renamed files.
-            names = {name for name, (key, _) in manifest["images"].items() if key.encode() in removed_keys}
-            names |= (manifest["images"].keys() & dataset.images.tolist()) - shared_names
+            names = _find_removed_names(dataset, manifest, shared_names, removed_keys)
             sources = manifest["sets"].keys() - other_datasets.keys()
             if names or sources:
                 self._steps.append(partial(remove_entries, manifest_path, sources, names))
+
         if not self._steps:
-            shared = (
-                f" Other label files in its directory:{format_items(list(other_datasets))}" if other_datasets else ""
-            )
-            raise UserError(f"{cache} holds no such features that belong to {dataset.name} alone.{shared}")
+            message = f"{cache} holds no such features that belong to {dataset.name} alone."
+            if other_datasets:
+                message += f" Other label files in its directory:{format_items(list(other_datasets))}"
+            raise UserError(message)
         self._steps += [path.unlink for store in self.stores for path in store.list_derived_paths()]
 
     def _plan_row_removal(self, shard: Shard, removed_keys: set[bytes]) -> None:

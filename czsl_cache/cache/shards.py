@@ -17,6 +17,7 @@ from ..storage.documents import check_format
 
 FORMAT = 1
 KEY_DTYPE = np.dtype("S32")
+_HASH_WINDOW_BYTES = 1 << 26
 
 
 class DamagedShardError(DamagedFileError):
@@ -35,7 +36,8 @@ def write_shard(directory: Path, keys: np.ndarray, features: np.ndarray, attribu
         file["keys"] = keys.astype(KEY_DTYPE)
         file["features"] = features.astype("<f2", copy=False)
     content = buffer.getvalue()  # It makes no copy. A `getbuffer` view in a traceback crashes Python 3.12.1.
-    write_file(path := directory / f"{len(keys)}-{xxhash.xxh3_128_hexdigest(content)}.h5", content)
+    path = directory / f"{len(keys)}-{xxhash.xxh3_128_hexdigest(content)}.h5"
+    write_file(path, content)
     return path
 
 
@@ -51,9 +53,9 @@ def check_digest(path: Path) -> None:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
         size = file.seek(0, io.SEEK_END)
-        window = 1 << 26
-        for start in range(0, size, window):
-            with mmap.mmap(file.fileno(), min(window, size - start), access=mmap.ACCESS_READ, offset=start) as part:
+        for start in range(0, size, _HASH_WINDOW_BYTES):
+            length = min(_HASH_WINDOW_BYTES, size - start)
+            with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start) as part:
                 digest.update(part)
     if digest.hexdigest() != path.stem.partition("-")[2]:
         raise DamagedShardError(path)
@@ -86,8 +88,10 @@ class Shard:
         """
         if len(rows):
             with h5py.File(self.path, "r", locking=False) as file:
-                path = write_shard(self.path.parent, self.keys[rows], file["features"][:][rows], self.attributes)
-            os.utime(path, ns=(self.path.stat().st_atime_ns, self.path.stat().st_mtime_ns))
+                features = file["features"][:][rows]
+                path = write_shard(self.path.parent, self.keys[rows], features, self.attributes)
+            status = self.path.stat()
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
         self.path.unlink()
 
 
