@@ -26,6 +26,9 @@ LISTED_SHARE = 0.1
 MIN_LISTED_COUNT = 20
 """Bound the number of a column's suspects whose score is under 0.5."""
 VALUE_SEPARATOR = ";"
+_REMOVAL = 1
+_ADDITION = 2
+"""Indices into the edits of a multi-label cell: replacement, removal, addition."""
 
 
 class Suspect(TypedDict):
@@ -64,23 +67,25 @@ class ColumnAudit:
         row = self.rows[index]
         values = self.column.values
         edited = {*self.column.targets[row].tolist(), int(self.added[index])} - {int(self.removed[index]), UNKNOWN}
+        probability = (1 + math.tanh(float(self.log_odds[index]) / 2)) / 2  # A sigmoid that cannot overflow.
         return Suspect(
             image=images[row],
             column=self.column.name,
             label=VALUE_SEPARATOR.join(self.column.get_labels(row)),
             suggestion=VALUE_SEPARATOR.join(values[value] for value in sorted(edited)),
-            score=round((1 + math.tanh(float(self.log_odds[index]) / 2)) / 2, 6),
+            score=round(probability, 6),
         )
 
 
-def assign_folds(units: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Return each row's fold. A unit is in one fold, which the content `keys` determine, and not the rows' order."""
-    sizes = np.bincount(units)
+def assign_folds(group_ids: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Return each row's fold. A group is in one fold, which the content `keys` determine, and not the rows' order."""
+    sizes = np.bincount(group_ids)
     if len(sizes) < 2:
         raise UserError("An audit needs at least two images that are neither duplicates nor in the same group.")
     hashes = np.zeros(len(sizes), np.uint64)
-    np.add.at(hashes, units, hash_texts(keys.astype(str).tolist()))
-    return (np.lexsort((hashes, -sizes)).argsort() % FOLD_COUNT)[units]
+    np.add.at(hashes, group_ids, hash_texts(keys.astype(str).tolist()))
+    group_ranks = np.lexsort((hashes, -sizes)).argsort()
+    return group_ranks[group_ids] % FOLD_COUNT
 
 
 def score_cells(logits: Tensor, is_label: Tensor, is_multi_label: bool, noise_rate: float) -> CellScores:
@@ -95,6 +100,7 @@ def score_cells(logits: Tensor, is_label: Tensor, is_multi_label: bool, noise_ra
     additions = logits.masked_fill(is_label, -torch.inf)
     removal_gain, removed = removals.max(1)
     addition_gain, added = additions.max(1)
+
     spurious = removals.logsumexp(1) + log_share
     missing = additions.logsumexp(1)
     log_ratio = spurious + missing - log_counts
@@ -104,39 +110,55 @@ def score_cells(logits: Tensor, is_label: Tensor, is_multi_label: bool, noise_ra
         causes = [log_ratio, spurious + cannot_remove, missing - F.softplus(log_counts)]
         log_ratio = torch.stack(causes).logsumexp(0) - math.log(len(causes))
         gain, edit = torch.stack([gain, removal_gain + cannot_remove, addition_gain]).max(0)
-        removed = removed.masked_fill(edit == 2, UNKNOWN)
-        added = added.masked_fill(edit == 1, UNKNOWN)
+        removed = removed.masked_fill(edit == _ADDITION, UNKNOWN)
+        added = added.masked_fill(edit == _REMOVAL, UNKNOWN)
     return CellScores(log_ratio + math.log(noise_rate / (1 - noise_rate)), gain, removed, added)
 
 
+def _concatenate_blocks(blocks: list[Tensor]) -> np.ndarray:
+    return torch.cat(blocks).cpu().numpy()
+
+
 def _find_suspects(model: LabelModel) -> ColumnAudit:
-    blocks = [
-        (rows, *score_cells(logits, is_label, model.column.is_multi_label, model.noise_rate))
-        for rows, logits, is_label in model.iterate_logits()
-    ]
-    rows, log_odds, gain, removed, added = (torch.cat(parts).cpu().numpy() for parts in zip(*blocks, strict=True))
+    row_blocks = []
+    score_blocks = []
+    for block_rows, logits, is_label in model.iterate_logits():
+        row_blocks.append(block_rows)
+        score_blocks.append(score_cells(logits, is_label, model.column.is_multi_label, model.noise_rate))
+
+    rows = _concatenate_blocks(row_blocks)
+    log_odds = _concatenate_blocks([scores.log_odds for scores in score_blocks])
+    gain = _concatenate_blocks([scores.gain for scores in score_blocks])
+    removed = _concatenate_blocks([scores.removed for scores in score_blocks])
+    added = _concatenate_blocks([scores.added for scores in score_blocks])
+
+    max_count = max(MIN_LISTED_COUNT, round(LISTED_SHARE * len(rows)), np.sum(log_odds > 0))
     order = np.argsort(-log_odds, kind="stable")
-    order = order[gain[order] > 0][: max(MIN_LISTED_COUNT, round(LISTED_SHARE * len(rows)), np.sum(log_odds > 0))]
+    order = order[gain[order] > 0][:max_count]
     return ColumnAudit(model.column, rows[order], log_odds[order], removed[order], added[order])
 
 
 def audit_columns(
-    cached: CachedDataset, features: Iterable[Feature], units: np.ndarray, names: Sequence[str] = ()
+    cached: CachedDataset, features: Iterable[Feature], group_ids: np.ndarray, names: Sequence[str] = ()
 ) -> list[ColumnAudit]:
-    """Return the suspects of the columns `names`, or of all. Rows with equal `units` are held out together."""
-    folds = assign_folds(units, cached.keys)
+    """Return the suspects of the columns `names`, or of all. Rows with equal `group_ids` are held out together."""
+    folds = assign_folds(group_ids, cached.keys)
     all_columns = cached.dataset.columns
     columns = []
-    for column in (column for column in all_columns if not names or column.name in names):
+    for column in all_columns:
+        if names and column.name not in names:
+            continue
         if np.count_nonzero(column.count_values()) > 1 and len(np.unique(folds[column.is_known])) > 1:
             columns.append(column)
         else:
             logger.info(f"Skipping the column '{column.name}': it needs two values, and labels in two folds.")
+
     projected = project_features([cached.get_table(feature) for feature in sorted(features)], cached.keys)
     audits = []
     with track_progress("Auditing columns", len(columns)) as advance:
         for column, probe in zip(columns, compute_probe_scores(projected, columns, folds), strict=True):
-            model = LabelModel(column, [other for other in all_columns if other is not column], probe, units, folds)
+            others = [other for other in all_columns if other is not column]
+            model = LabelModel(column, others, probe, group_ids, folds)
             model.fit_labels()
             audits.append(_find_suspects(model))
             advance(1)
@@ -146,6 +168,7 @@ def audit_columns(
 def rank_suspects(audits: Sequence[ColumnAudit], images: np.ndarray, top: int | None) -> list[tuple[int, Suspect]]:
     """Return the row and the description of the `top` suspects of all columns, by descending score."""
     cells = [(audit, index) for audit in audits for index in range(len(audit.rows))]
-    order = np.argsort(-np.concatenate([np.zeros(0), *(audit.log_odds for audit in audits)]), kind="stable")[:top]
+    log_odds = np.concatenate([np.zeros(0), *(audit.log_odds for audit in audits)])
+    order = np.argsort(-log_odds, kind="stable")[:top]
     ranked = (cells[index] for index in order.tolist())
     return [(int(audit.rows[index]), audit.describe_suspect(index, images)) for audit, index in ranked]

@@ -54,6 +54,51 @@ def _solve_ridge(gram: Tensor, cross_products: Tensor, penalty: float) -> Tensor
     return torch.cholesky_solve(cross_products, torch.linalg.cholesky(regularized))
 
 
+def _compute_known_grams(
+    features: Tensor, is_known: np.ndarray, fold_rows: Sequence[np.ndarray], all_grams: Tensor
+) -> Tensor:
+    """Return each fold's Gram matrix of its known rows, multiplying the fewer of the known and the blank rows."""
+    if is_known.mean() > 0.5:
+        return all_grams - torch.stack([_compute_gram(features, rows[~is_known[rows]]) for rows in fold_rows])
+    return torch.stack([_compute_gram(features, rows[is_known[rows]]) for rows in fold_rows])
+
+
+def _compute_basis(fold_products: Tensor) -> Tensor:
+    """Return `ProbeScores.basis` for the cross products [folds, values, dimensions + 1]."""
+    value_count = fold_products.shape[1]
+    if value_count <= MAX_RANK:
+        return torch.eye(value_count, device=fold_products.device)
+    without_intercept = fold_products.sum(0)[:, :-1]
+    left_vectors, _, _ = torch.linalg.svd(without_intercept, full_matrices=False)
+    return left_vectors[:, :MAX_RANK].T
+
+
+def _fit_probe(
+    features: Tensor, column: Column, fold_rows: Sequence[np.ndarray], all_grams: Tensor, variance: float
+) -> ProbeScores:
+    is_known = column.is_known
+    grams = _compute_known_grams(features, is_known, fold_rows, all_grams)
+    products = torch.stack([_compute_cross_products(features, column, rows[is_known[rows]]) for rows in fold_rows])
+    basis = _compute_basis(products)
+    products = (basis @ products).mT
+    train_grams = grams.sum(0) - grams
+    train_products = products.sum(0) - products
+
+    # The first fold's squared error, less a constant, selects the penalty.
+    trials = [_solve_ridge(train_grams[0], train_products[0], factor * variance) for factor in PENALTIES]
+    errors = [float((weights * (grams[0] @ weights - 2 * products[0])).sum()) for weights in trials]
+    penalty = PENALTIES[np.argmin(errors)] * variance
+
+    scores = torch.empty(len(features), len(basis), dtype=torch.float16, device=features.device)
+    for rows, gram, product in zip(fold_rows, train_grams, train_products, strict=True):
+        weights = _solve_ridge(gram, product, penalty)
+        frequencies = product[-1] / gram[-1, -1]  # The intercept's entries are the label counts and the row count.
+        weights[-1] -= frequencies
+        for indices in torch.from_numpy(rows).split(BLOCK_SIZE):
+            scores[indices] = (_load_block(features, indices) @ weights).half()
+    return ProbeScores(scores, basis)
+
+
 def compute_probe_scores(features: Tensor, columns: Sequence[Column], folds: np.ndarray) -> list[ProbeScores]:
     """Return each column's out-of-fold scores. Only rows whose cell is known are fitted.
 
@@ -65,30 +110,4 @@ def compute_probe_scores(features: Tensor, columns: Sequence[Column], folds: np.
     fold_rows = [np.flatnonzero(folds == fold) for fold in range(folds.max() + 1)]
     all_grams = torch.stack([_compute_gram(features, rows) for rows in fold_rows])
     variance = float(all_grams.sum(0).diagonal()[:-1].sum()) / len(features) + 1e-6
-    results = []
-    for column in columns:
-        is_known = column.is_known
-        if is_known.mean() > 0.5:  # Whichever of the known and the blank rows are fewer are multiplied.
-            grams = all_grams - torch.stack([_compute_gram(features, rows[~is_known[rows]]) for rows in fold_rows])
-        else:
-            grams = torch.stack([_compute_gram(features, rows[is_known[rows]]) for rows in fold_rows])
-        products = torch.stack([_compute_cross_products(features, column, rows[is_known[rows]]) for rows in fold_rows])
-        if len(column.values) > MAX_RANK:
-            basis = torch.linalg.svd(products.sum(0)[:, :-1], full_matrices=False)[0][:, :MAX_RANK].T
-        else:
-            basis = torch.eye(len(column.values), device=features.device)
-        products = (basis @ products).mT
-        train_grams = grams.sum(0) - grams
-        train_products = products.sum(0) - products
-        # The first fold's squared error, less a constant, selects the penalty.
-        trials = [_solve_ridge(train_grams[0], train_products[0], factor * variance) for factor in PENALTIES]
-        errors = [float((weights * (grams[0] @ weights - 2 * products[0])).sum()) for weights in trials]
-        penalty = PENALTIES[np.argmin(errors)] * variance
-        scores = torch.empty(len(features), len(basis), dtype=torch.float16, device=features.device)
-        for rows, gram, product in zip(fold_rows, train_grams, train_products, strict=True):
-            weights = _solve_ridge(gram, product, penalty)
-            weights[-1] -= product[-1] / gram[-1, -1]
-            for indices in torch.from_numpy(rows).split(BLOCK_SIZE):
-                scores[indices] = (_load_block(features, indices) @ weights).half()
-        results.append(ProbeScores(scores, basis))
-    return results
+    return [_fit_probe(features, column, fold_rows, all_grams, variance) for column in columns]

@@ -18,8 +18,11 @@ TOTAL_RANK = 1024
 
 def _load_vectors(tables: Sequence[FeatureTable], rows: np.ndarray) -> list[Tensor]:
     """Return [rows, width] for the pooled vector, and for each vector of each summarized block."""
-    features = (table.take(rows) for table in tables)
-    return [vector for values in features for vector in values.view(len(rows), -1, values.shape[-1]).unbind(1)]
+    vectors: list[Tensor] = []
+    for table in tables:
+        features = table.take(rows)
+        vectors += features.view(len(rows), -1, features.shape[-1]).unbind(1)
+    return vectors
 
 
 def _compute_components(sample: Tensor, rank: int) -> tuple[Tensor, Tensor]:
@@ -42,15 +45,18 @@ def _fit_projection(sample: Tensor, rank: int) -> tuple[Tensor, Tensor]:
 
 def project_features(tables: Sequence[FeatureTable], keys: np.ndarray) -> Tensor:
     """Return centred float16 [rows, at most `TOTAL_RANK`]. The content `keys` select the sample."""
-    sample = _load_vectors(tables, np.sort(np.argsort(keys, kind="stable")[:SAMPLE_SIZE]))
-    projections = [_fit_projection(vector, max(VECTOR_RANK, TOTAL_RANK // len(sample))) for vector in sample]
+    sample_rows = np.sort(np.argsort(keys, kind="stable")[:SAMPLE_SIZE])
+    sample = _load_vectors(tables, sample_rows)
+    rank = max(VECTOR_RANK, TOTAL_RANK // len(sample))
+    projections = [_fit_projection(vector, rank) for vector in sample]
 
     def project_vectors(vectors: list[Tensor]) -> Tensor:
         parts = zip(vectors, projections, strict=True)
         return torch.cat([(vector - mean) @ weights for vector, (mean, weights) in parts], 1)
 
     # Adjacent blocks are correlated, so their components are reduced again.
-    directions = _compute_components(project_vectors(sample), TOTAL_RANK)[1]
+    _, directions = _compute_components(project_vectors(sample), TOTAL_RANK)
+
     projected = directions.new_empty(len(keys), directions.shape[1], dtype=torch.float16)
     with track_progress("Reading features", len(keys)) as advance:
         for start in range(0, len(keys), BLOCK_SIZE):

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from ..data.schema import ColumnSchema
@@ -12,6 +13,8 @@ _STOP_WORDS = frozenset(["a", "an", "the", "and", "or", "of", "in", "for", "with
 _NEGATIONS = frozenset(["no", "non", "not", "without"])
 _PLURAL_ENDINGS = [("s", ""), ("ies", "y"), ("ves", "f"), ("ves", "fe"), ("men", "man"), ("children", "child")]
 _PLURAL_ENDINGS += [(f"{ending}es", ending) for ending in ("s", "x", "z", "ch", "sh", "o")]
+_MIN_PLURAL_LENGTH = 4
+_OBJECT_COLUMN = 0
 _WORD_SEPARATOR = re.compile(r"['\u2019]s\b|[\s!-/:-@\[-`{-~\u2010-\u2027]+")
 _SEGMENT_SEPARATOR = re.compile(r"[./>|&,:]| and ")
 
@@ -34,7 +37,7 @@ class _Entry(NamedTuple):
 
     column: int
     value: int
-    is_whole: bool
+    is_full_label: bool
     words: frozenset[str]
 
 
@@ -44,19 +47,21 @@ class _Match(NamedTuple):
     is_inflected: bool
     is_partial_attribute: bool
     column: int
-    is_whole: bool
-    """Whether the phrase is the whole label of one of `values`."""
+    is_full_label: bool
+    """Whether the phrase is the full label of one of `values`."""
     values: frozenset[int]
 
 
 def _split_words(text: str) -> list[str]:
-    return [word for word in _WORD_SEPARATOR.split(re.sub("[,&]", " and ", normalize_label(text))) if word]
+    text = re.sub("[,&]", " and ", normalize_label(text))
+    return [word for word in _WORD_SEPARATOR.split(text) if word]
 
 
 def _list_singulars(word: str) -> list[str]:
     """Return the words of which `word` could be an English plural."""
-    endings = [] if len(word) < 4 and word != "men" else _PLURAL_ENDINGS
-    return [word.removesuffix(plural) + singular for plural, singular in endings if word.endswith(plural)]
+    if len(word) < _MIN_PLURAL_LENGTH and word != "men":
+        return []
+    return [word.removesuffix(plural) + singular for plural, singular in _PLURAL_ENDINGS if word.endswith(plural)]
 
 
 def _iterate_label_parts(label: str) -> Iterator[list[str]]:
@@ -64,12 +69,35 @@ def _iterate_label_parts(label: str) -> Iterator[list[str]]:
 
     They are each run of its segments, with or without the first segment, and the last words of each segment.
     """
-    segments = [words for part in _SEGMENT_SEPARATOR.split(normalize_label(label)) if (words := _split_words(part))]
+    parts = [_split_words(part) for part in _SEGMENT_SEPARATOR.split(normalize_label(label))]
+    segments = [words for words in parts if words]
     for start, segment in enumerate(segments):
-        yield from (segment[index:] for index in range(1, len(segment)))
+        for index in range(1, len(segment)):
+            yield segment[index:]
         for stop in range(start + 1, len(segments) + 1):
-            words = [word for words in segments[start:stop] for word in words]
-            yield from (words, segments[0] + words)
+            words = list(chain.from_iterable(segments[start:stop]))
+            yield words
+            yield segments[0] + words
+
+
+def _build_stems(texts: Iterable[str]) -> dict[str, str]:
+    """Map the words of `texts`, and their possible singulars, to one form. A plural stands for both numbers."""
+    words = sorted({word for text in texts for word in _split_words(text)})
+    stems = {}
+    for word in words:
+        for singular in _list_singulars(word):
+            stems[singular] = word
+    for word in words:
+        stems.setdefault(word, word)
+    return stems
+
+
+def _find_negation(words: Sequence[str]) -> int | None:
+    """Return the index of the last of `words` that is not a stop word, if it is a negation."""
+    for index in reversed(range(len(words))):
+        if words[index] not in _STOP_WORDS:
+            return index if words[index] in _NEGATIONS else None
+    return None
 
 
 class QueryParser:
@@ -78,39 +106,66 @@ class QueryParser:
     def __init__(self, columns: Sequence[ColumnSchema], known_values: Sequence[Sequence[int]]) -> None:
         """`known_values` has, for each column, the indices of the values that may be matched."""
         self._columns = columns
-        labels = [(i, v, columns[i].values[v]) for i, values in enumerate(known_values) for v in values]
-        texts = [*(label for _, _, label in labels), *(column.name for column in columns)]
-        words = sorted({word for text in texts for word in _split_words(text)})
-        self._stems = {singular: word for word in words for singular in _list_singulars(word)}
-        self._stems |= {word: self._stems.get(word, word) for word in words}  # A plural stands for both numbers.
-        self._phrases = defaultdict[frozenset[str], list[_Entry]](list)
-        for index, value, label in labels:
-            whole = _split_words(label)
-            name = _split_words(columns[index].name)
-            for phrase in [whole, *(part for part in _iterate_label_parts(label) if set(part) - _STOP_WORDS)]:
-                for variant in (phrase, phrase + name) if phrase else ():  # "leather insole" names its column.
-                    entry = _Entry(index, value, set(phrase) == set(whole), frozenset(variant))
-                    self._phrases[self._get_key(variant)].append(entry)
+        texts = [column.name for column in columns]
+        for column, values in enumerate(known_values):
+            texts += [columns[column].values[value] for value in values]
+        self._stems = _build_stems(texts)
+
+        self._phrases: dict[frozenset[str], list[_Entry]] = defaultdict(list)
+        for column, values in enumerate(known_values):
+            for value in values:
+                self._index_label(column, value)
         self._max_length = 1 + max(map(len, self._phrases), default=0)
 
+    def _index_label(self, column: int, value: int) -> None:
+        """Add an entry to `_phrases` for each phrase that names `value`."""
+        label = self._columns[column].values[value]
+        label_words = _split_words(label)
+        column_words = _split_words(self._columns[column].name)
+        parts = [part for part in _iterate_label_parts(label) if set(part) - _STOP_WORDS]
+        for phrase in [label_words, *parts]:
+            if not phrase:
+                continue
+            for variant in (phrase, phrase + column_words):  # "leather insole" names its column.
+                entry = _Entry(column, value, set(phrase) == set(label_words), frozenset(variant))
+                self._phrases[self._get_key(variant)].append(entry)
+
+    def _get_stem(self, word: str) -> str:
+        for form in [word, *_list_singulars(word)]:
+            if form in self._stems:
+                return self._stems[form]
+        return word
+
     def _get_key(self, words: Sequence[str]) -> frozenset[str]:
-        forms = ([word, *_list_singulars(word)] for word in words)
-        return frozenset(next((self._stems[f] for f in form if f in self._stems), form[0]) for form in forms)
+        return frozenset(map(self._get_stem, words))
 
     def _find_matches(self, words: Sequence[str]) -> list[_Match]:
-        """An object covers its kinds. An attribute does so only if no label is the whole phrase."""
-        matches = []
+        """An object covers its kinds. An attribute does so only if no label is the full phrase."""
+        word_set = set(words)
         all_entries = self._phrases.get(self._get_key(words), [])
+        matches = []
         for column in {entry.column for entry in all_entries}:
             entries = [entry for entry in all_entries if entry.column == column]
-            if len({entry.words == set(words) for entry in entries if entry.is_whole}) > 1:  # Both `Flat` and `Flats`.
-                entries = [entry for entry in entries if entry.words == set(words)]
-            if (is_whole := any(entry.is_whole for entry in entries)) and column > 0:
-                entries = [entry for entry in entries if entry.is_whole]
-            is_inflected = all(entry.words != set(words) for entry in entries)
+            is_exact = [entry.words == word_set for entry in entries if entry.is_full_label]
+            if any(is_exact) and not all(is_exact):  # Both `Flat` and `Flats`.
+                entries = [entry for entry in entries if entry.words == word_set]
+
+            is_attribute = column != _OBJECT_COLUMN
+            is_full_label = any(entry.is_full_label for entry in entries)
+            if is_attribute and is_full_label:
+                entries = [entry for entry in entries if entry.is_full_label]
+
+            is_inflected = all(entry.words != word_set for entry in entries)
             values = frozenset(entry.value for entry in entries)
-            matches.append(_Match(is_inflected, column > 0 and not is_whole, column, is_whole, values))
+            matches.append(_Match(is_inflected, is_attribute and not is_full_label, column, is_full_label, values))
         return sorted(matches)
+
+    def _match_last_phrase(self, words: Sequence[str]) -> tuple[int, list[_Match]]:
+        """Return the length and the matches of the longest suffix of `words` that has any, or else 1 and none."""
+        for length in range(min(len(words), self._max_length), 0, -1):
+            if matches := self._find_matches(words[-length:]):
+                return length, matches
+        return 1, []
 
     def parse_query(self, text: str) -> ParsedQuery:
         """Match the longest phrases from the end of `text`, where English has the noun."""
@@ -119,24 +174,29 @@ class QueryParser:
         unknown_words: list[str] = []
         conjunction = ""
         while words:
-            lengths = range(min(len(words), self._max_length), 0, -1)
-            length, matches = next(((n, m) for n in lengths if (m := self._find_matches(words[-n:]))), (1, []))
+            length, matches = self._match_last_phrase(words)
             phrase = words[-length:]
             words = words[:-length]
-            previous = next((index for index in reversed(range(len(words))) if words[index] not in _STOP_WORDS), None)
-            if matches and previous is not None and words[previous] in _NEGATIONS:
+
+            negation_index = _find_negation(words)
+            if matches and negation_index is not None:
                 terms.append(Term(matches[0].column, matches[0].values, is_negated=True))
-                words = words[:previous]
+                words = words[:negation_index]
             elif not self._add_term(terms, matches, conjunction):
                 unknown_words = [word for word in phrase if word not in _STOP_WORDS] + unknown_words
-            conjunction = phrase[0] if phrase[0] in ("and", "or") else conjunction * (phrase[0] in _STOP_WORDS)
-        return ParsedQuery(terms[::-1], unknown_words)
+
+            if phrase[0] in ("and", "or"):
+                conjunction = phrase[0]
+            elif phrase[0] not in _STOP_WORDS:
+                conjunction = ""
+        terms.reverse()
+        return ParsedQuery(terms, unknown_words)
 
     def _add_term(self, terms: list[Term], matches: list[_Match], conjunction: str) -> bool:
         """Add the preferred match that is consistent with `terms`, and return whether there is one.
 
         A single-label column has one term. Its values are alternatives if `conjunction` joins them to the phrase or,
-        failing every other reading, if the phrase is a whole label.
+        failing every other reading, if the phrase is a full label.
         """
         indices = {term.column: index for index, term in enumerate(terms) if not term.is_negated}
         for match in matches:
@@ -146,8 +206,12 @@ class QueryParser:
                 terms.append(Term(match.column, match.values))
                 return True
             current = terms[index].values
-            if values := current | match.values if conjunction else current & match.values:
+            values = current | match.values if conjunction else current & match.values
+            if values:
                 terms[index] = Term(match.column, values)
                 return True
-        whole = [match for match in matches if match.is_whole]
-        return bool(whole) and self._add_term(terms, whole, "or")
+
+        full_label_matches = [match for match in matches if match.is_full_label]
+        if not full_label_matches:
+            return False
+        return self._add_term(terms, full_label_matches, "or")
