@@ -31,16 +31,7 @@ def list_sources(images: Images) -> Iterable[Any]:
 
     The result is a list, with every path checked, unless `images` is an iterator of images, which is consumed lazily.
     """
-    sources: Any = images
-    if hasattr(images, "ndim") and hasattr(images, "__array__"):
-        array = np.asarray(images)
-        sources = list(array) if array.ndim == 4 or array.dtype.kind in "OUT" else [array]
-    elif (
-        isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
-        or hasattr(images, "read")
-        or not isinstance(images, Iterable)
-    ):
-        sources = [images]
+    sources = _convert_to_iterable(images)
     if isinstance(sources, Iterator):
         first = list(islice(sources, 1))
         sources = chain(first, sources)
@@ -49,11 +40,29 @@ def list_sources(images: Images) -> Iterable[Any]:
     return [item for source in sources for item in _expand_source(source, allow_missing=False)]
 
 
+def _convert_to_iterable(images: Any) -> Iterable[Any]:
+    """Wrap a single source in a list, and split an array of several sources."""
+    if hasattr(images, "ndim") and hasattr(images, "__array__"):
+        array = np.asarray(images)
+        is_batch = array.ndim == 4
+        holds_objects_or_strings = array.dtype.kind in "OUT"
+        return list(array) if is_batch or holds_objects_or_strings else [array]
+    if (
+        isinstance(images, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
+        or hasattr(images, "read")
+        or not isinstance(images, Iterable)
+    ):
+        return [images]
+    return images
+
+
 def _expand_source(source: object, allow_missing: bool) -> Sequence[object]:
     """With `allow_missing`, a path that does not exist is kept, so that it is reported as one unreadable image."""
     if not isinstance(source, str | os.PathLike):
         return [source]
-    return [os.fspath(source)] if allow_missing and not os.path.exists(source) else find_image_paths([Path(source)])
+    if allow_missing and not os.path.exists(source):
+        return [os.fspath(source)]
+    return find_image_paths([Path(source)])
 
 
 def decode_sources(
@@ -68,12 +77,15 @@ def decode_sources(
     def render_views(image: Image.Image) -> Views:
         return [preprocess.view(image, view, "") for view in views]
 
-    def decode_item(item: tuple[str, Any]) -> tuple[str, Views | ImageReadError]:
-        def decode_content(content: str | bytes) -> Views:
-            return render_views(preprocess.open(read_image_bytes(content) if isinstance(content, str) else content))
+    def decode_content(content: str | bytes) -> Views:
+        encoded = read_image_bytes(content) if isinstance(content, str) else content
+        return render_views(preprocess.open(encoded))
 
+    def decode_item(item: tuple[str, Any]) -> tuple[str, Views | ImageReadError]:
         name, content = item
-        return name, catch_read_error(decode_content, content) if isinstance(content, str | bytes) else content
+        if isinstance(content, str | bytes):
+            return name, catch_read_error(decode_content, content)
+        return name, content
 
     def snapshot_sources() -> Iterator[tuple[str, Any]]:
         for index, source in enumerate(sources):
@@ -82,7 +94,10 @@ def decode_sources(
                 content = catch_read_error(_snapshot_source, source)
             except UserError as error:
                 raise UserError(f"{name}: {error}") from error
-            yield name, render_views(content) if isinstance(content, Image.Image) else content
+            if isinstance(content, Image.Image):
+                yield name, render_views(content)
+            else:
+                yield name, content
 
     return map_in_threads(decode_item, snapshot_sources(), _MAX_PENDING_IMAGES)
 
@@ -97,12 +112,14 @@ def _snapshot_source(source: Any) -> str | bytes | Image.Image:
         return snapshot_pil_image(source)
     if hasattr(source, "__array__"):
         return convert_array(np.asarray(source))
+
     content = source.read(MAX_BYTES + 1) if hasattr(source, "read") else source
     if not isinstance(content, bytes | bytearray | memoryview):
         raise UserError(
             f"{format_parameter('images')} takes paths, bytes, binary files, PIL images and arrays; "
             f"got {type(content).__name__}."
         )
-    if len(content := bytes(content)) > MAX_BYTES:
+    content = bytes(content)
+    if len(content) > MAX_BYTES:
         raise ImageReadError(f"over the limit of {MAX_BYTES // 10**6} MB")
     return content

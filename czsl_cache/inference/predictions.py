@@ -7,6 +7,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 import torch
 
+from ..data.schema import LabelSchema
 from ..tagging.selection import TagSelector
 from ..tagging.tagger import TagScores
 from .candidates import Candidates
@@ -53,6 +54,23 @@ class ImagePrediction(TypedDict):
     error: NotRequired[str]
 
 
+def _sum_by_word(pairs: torch.Tensor, word_indices: np.ndarray, word_count: int) -> np.ndarray:
+    """Return [images, `word_count`]: each word's probability, the sum over the candidate `pairs` that contain it."""
+    sums = pairs.new_zeros(len(pairs), word_count)
+    sums.index_add_(1, torch.from_numpy(word_indices).to(pairs.device), pairs)
+    return sums.clamp_(max=1).numpy(force=True)
+
+
+def _list_new_words(prediction: PairPrediction, attr: int, obj: int, known: LabelSchema) -> list[str]:
+    """`attr` and `obj` are the indices of the words of `prediction`."""
+    new_words = []
+    if attr >= len(known.attrs):
+        new_words.append(prediction["attr"])
+    if obj >= len(known.objs):
+        new_words.append(prediction["obj"])
+    return new_words
+
+
 @dataclass(frozen=True)
 class ResultBuilder:
     """Converts the scores of `candidates` to results, under the options of one call of `predict`."""
@@ -67,7 +85,7 @@ class ResultBuilder:
     tag_novel: bool
 
     def create_empty_result(self, image: str) -> ImagePrediction:
-        columns = {column.name: list[Tag]() for column in self.selector.columns}
+        columns: dict[str, list[Tag]] = {column.name: [] for column in self.selector.columns}
         return ImagePrediction(image=image, predictions=[], attrs=[], objs=[], columns=columns, novel=False)
 
     def fill_results(self, results: Sequence[ImagePrediction], scores: TagScores) -> None:
@@ -76,16 +94,21 @@ class ResultBuilder:
         columns = [x.numpy(force=True) for x in scores.columns]
         for result, flag in zip(results, is_novel.tolist(), strict=True):
             result["novel"] = flag
-        self._fill_columns(results, columns, None if self.tag_novel else novelty)
-        self._fill_pairs(results, scores.pairs, None if self.tag_novel else novelty)
+
+        filtering_novelty = None if self.tag_novel else novelty
+        self._fill_columns(results, columns, filtering_novelty)
+        self._fill_pairs(results, scores.pairs, filtering_novelty)
 
     def _fill_columns(
         self, results: Sequence[ImagePrediction], columns: list[np.ndarray], novelty: np.ndarray | None
     ) -> None:
         known = self.candidates.known
+        _, _, *other_columns = self.selector.columns
+        known_counts = [len(known.objs), len(known.attrs), *(len(column.values) for column in other_columns)]
         masks = self.selector.select_tags(columns, novelty)
-        for index, (column, probabilities, mask) in enumerate(zip(self.selector.columns, columns, masks, strict=True)):
-            known_count = len((known.objs, known.attrs)[index] if index < 2 else column.values)
+        for column, known_count, probabilities, mask in zip(
+            self.selector.columns, known_counts, columns, masks, strict=True
+        ):
             rows, values = np.nonzero(mask & (probabilities >= self.min_probability))
             order = np.argsort(-probabilities[rows, values], kind="stable")
             for row, value in zip(rows[order].tolist(), values[order].tolist(), strict=True):
@@ -95,21 +118,20 @@ class ResultBuilder:
                 results[row]["columns"][column.name].append(tag)
 
     def _fill_pairs(self, results: Sequence[ImagePrediction], pairs: torch.Tensor, novelty: np.ndarray | None) -> None:
-        """A word's probability is the sum over the candidates that contain it."""
         candidates = self.candidates
         known = self.candidates.known
         attr_indices, obj_indices = candidates.encoding.decode(candidates.pairs)
-        attr_table, obj_table = (
-            pairs.new_zeros(len(results), len(names))
-            .index_add_(1, torch.from_numpy(words).to(pairs.device), pairs)
-            .clamp_(max=1)
-            .numpy(force=True)
-            for names, words in ((candidates.attrs, attr_indices), (candidates.objs, obj_indices))
-        )
+        attr_table = _sum_by_word(pairs, attr_indices, len(candidates.attrs))
+        obj_table = _sum_by_word(pairs, obj_indices, len(candidates.objs))
+
         # The precision bound covers only the most probable pair.
         count = 1 if self.has_target_precision else self.top
-        top_values, top_indices = (x.numpy(force=True) for x in pairs.topk(min(count, len(candidates.pairs))))
-        for row in np.flatnonzero(self.selector.select_pairs(top_values[:, 0], novelty)).tolist():
+        top_pairs = pairs.topk(min(count, len(candidates.pairs)))
+        top_values = top_pairs.values.numpy(force=True)
+        top_indices = top_pairs.indices.numpy(force=True)
+        is_delivered = self.selector.select_pairs(top_values[:, 0], novelty)
+
+        for row in np.flatnonzero(is_delivered).tolist():
             result = results[row]
             by_attr = attr_table[row]
             by_obj = obj_table[row]
@@ -126,10 +148,10 @@ class ResultBuilder:
                     attr_probability=float(by_attr[attr]),
                     obj_probability=float(by_obj[obj]),
                 )
-                words = (prediction["attr"], attr >= len(known.attrs)), (prediction["obj"], obj >= len(known.objs))
-                if new_words := [word for word, is_new in words if is_new]:
+                if new_words := _list_new_words(prediction, attr, obj, known):
                     prediction["new_words"] = new_words
                 result["predictions"].append(prediction)
+
             result["attrs"] = [
                 AttrPrediction(attr=candidates.attrs[i], probability=float(by_attr[i]))
                 for i in np.argsort(-by_attr)[:count]

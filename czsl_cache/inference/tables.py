@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import zip_longest
 from pathlib import Path
 
 from ..runtime.logging import logger
 from ..storage.outputs import OutputFile
 from ..storage.tables import format_csv
-from .predictions import ImagePrediction
+from .predictions import ImagePrediction, Tag
 
 PAIR_COLUMNS = ("image", "rank", "attr", "obj", "probability", "seen", "attr_probability", "obj_probability", "note")
 _VALUE_SEPARATOR = ";"
+_DECIMALS = 4
+_TERMINAL_PAIR_COLUMNS = ("rank", "attr", "obj", "probability", "note")
 
 
 class PredictionTable:
@@ -24,33 +26,55 @@ class PredictionTable:
     def __init__(self, column_names: Sequence[str]) -> None:
         self.header = list(PAIR_COLUMNS)
         self._titles: dict[str, str] = {}
-        for index, name in enumerate(column_names):
+        for name, pair_title in zip_longest(column_names, ("obj", "attr")):
             title = name
-            if (index, name) not in ((0, "obj"), (1, "attr")):
+            if name != pair_title:
                 while title in self.header or f"{title}_probability" in self.header:
                     title = f"tag_{title}"
                 self.header += [title, f"{title}_probability"]
             self._titles[name] = title
 
     def format_rows(self, result: ImagePrediction) -> list[list[object]]:
-        tag_cells: dict[str, object] = {}
-        for name, tags in result["columns"].items():
-            title = self._titles[name]
-            tag_cells[title] = _VALUE_SEPARATOR.join(tag["label"] for tag in tags)
-            tag_cells[f"{title}_probability"] = _VALUE_SEPARATOR.join(str(round(tag["probability"], 4)) for tag in tags)
         all_tags = [tag for tags in result["columns"].values() for tag in tags]
-        notes = [result["error"]] if "error" in result else ["unlike the training images"] * result["novel"]
-        if not (notes or all_tags or result["predictions"]):
-            notes = ["abstained"]
-        entries: list[dict[str, object]] = []
-        for index, pair in enumerate(result["predictions"] or [None]):
-            new_words = [tag["label"] for tag in all_tags if index == 0 and "new_word" in tag]
-            new_words += pair.get("new_words", []) if pair else []
-            note = "; ".join([*notes, *(f"new word: {word}" for word in dict.fromkeys(new_words))])
-            pair_cells = {"rank": index + 1, **pair} if pair else {}
-            entries.append({**(tag_cells if index == 0 else {}), **pair_cells, "image": result["image"], "note": note})
-        rows = ([entry.get(title, "") for title in self.header] for entry in entries)
-        return [[round(cell, 4) if isinstance(cell, float) else cell for cell in row] for row in rows]
+        status = _describe_status(result, has_tags=bool(all_tags))
+        rows = []
+        for rank, pair in enumerate(result["predictions"] or [None], 1):
+            cells: dict[str, object] = {}
+            new_words = []
+            if rank == 1:
+                cells.update(self._format_tag_cells(result["columns"]))
+                new_words += [tag["label"] for tag in all_tags if "new_word" in tag]
+            if pair:
+                cells.update(pair, rank=rank)
+                new_words += pair.get("new_words", [])
+            notes = status + [f"new word: {word}" for word in dict.fromkeys(new_words)]
+            cells.update(image=result["image"], note="; ".join(notes))
+            rows.append([_round_cell(cells.get(title, "")) for title in self.header])
+        return rows
+
+    def _format_tag_cells(self, columns: dict[str, list[Tag]]) -> dict[str, str]:
+        cells = {}
+        for name, tags in columns.items():
+            title = self._titles[name]
+            probabilities = [str(round(tag["probability"], _DECIMALS)) for tag in tags]
+            cells[title] = _VALUE_SEPARATOR.join(tag["label"] for tag in tags)
+            cells[f"{title}_probability"] = _VALUE_SEPARATOR.join(probabilities)
+        return cells
+
+
+def _describe_status(result: ImagePrediction, has_tags: bool) -> list[str]:
+    """Return the notes that each row of `result` has."""
+    if "error" in result:
+        return [result["error"]]
+    if result["novel"]:
+        return ["unlike the training images"]
+    if not has_tags and not result["predictions"]:
+        return ["abstained"]
+    return []
+
+
+def _round_cell(cell: object) -> object:
+    return round(cell, _DECIMALS) if isinstance(cell, float) else cell
 
 
 class TerminalTable:
@@ -59,21 +83,23 @@ class TerminalTable:
     def __init__(self, table: PredictionTable) -> None:
         self._table = table
         self._has_tag_cell = len(table.header) > len(PAIR_COLUMNS)
-        self.header = (
-            ["image", "tags", "rank", "attr", "obj", "probability", "note"] if self._has_tag_cell else table.header
-        )
+        self.header = ["image", "tags", *_TERMINAL_PAIR_COLUMNS] if self._has_tag_cell else table.header
 
     def format_rows(self, result: ImagePrediction) -> list[list[object]]:
         rows = [dict(zip(self._table.header, row, strict=True)) for row in self._table.format_rows(result)]
         if not self._has_tag_cell:
             return [list(row.values()) for row in rows]
-        lines = [
-            f"{name}: " + ", ".join(f"{tag['label']} {tag['probability']:.2f}" for tag in tags)
-            for name, tags in result["columns"].items()
-            if tags
-        ]
-        cells = ("\n".join(str(row[title]) for row in rows).rstrip() for title in self.header[2:])
-        return [[result["image"], "\n".join(lines), *cells]]
+
+        tag_lines = []
+        for name, tags in result["columns"].items():
+            if tags:
+                labels = ", ".join(f"{tag['label']} {tag['probability']:.2f}" for tag in tags)
+                tag_lines.append(f"{name}: {labels}")
+
+        cells: list[object] = [result["image"], "\n".join(tag_lines)]
+        for title in _TERMINAL_PAIR_COLUMNS:
+            cells.append("\n".join(str(row[title]) for row in rows).rstrip())
+        return [cells]
 
 
 @contextmanager
@@ -90,7 +116,8 @@ def open_prediction_csv(output: OutputFile, table: PredictionTable) -> Iterator[
                 def append_result(result: ImagePrediction) -> None:
                     nonlocal predicted_count
                     file.write(format_csv(table.format_rows(result)))
-                    predicted_count += "error" not in result
+                    if "error" not in result:
+                        predicted_count += 1
 
                 file.write(format_csv([table.header]))
                 yield append_result
@@ -105,5 +132,9 @@ def open_prediction_csv(output: OutputFile, table: PredictionTable) -> Iterator[
 
 
 def _allocate_partial_path(path: Path) -> Path:
-    paths = (path.with_stem(f"{path.stem}.partial{'' if number == 1 else f'-{number}'}") for number in count(1))
-    return next(candidate for candidate in paths if not candidate.exists())
+    candidate = path.with_stem(f"{path.stem}.partial")
+    number = 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_stem(f"{path.stem}.partial-{number}")
+    return candidate

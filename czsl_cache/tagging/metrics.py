@@ -48,8 +48,13 @@ def compute_percentage(count: float, total: float) -> float | None:
 def encode_multi_hot(targets: np.ndarray, value_count: int) -> np.ndarray:
     """Return a mask [images, `value_count`] of padded `targets`, omitting any index from `value_count` on."""
     mask = np.zeros((len(targets), value_count + 1), bool)
-    np.put_along_axis(mask, np.where(targets == UNKNOWN, value_count, np.minimum(targets, value_count)), True, 1)
-    return mask[:, :-1]
+    indices = np.where(targets == UNKNOWN, value_count, np.minimum(targets, value_count))
+    np.put_along_axis(mask, indices, True, axis=1)
+    return mask[:, :value_count]
+
+
+def _compute_histogram(probabilities: np.ndarray) -> np.ndarray:
+    return np.bincount((probabilities * _BIN_COUNT).astype(int), minlength=_BIN_COUNT + 1)
 
 
 class ColumnCounter:
@@ -57,9 +62,14 @@ class ColumnCounter:
 
     def __init__(self, value_count: int, is_multi_label: bool) -> None:
         self._is_multi_label = is_multi_label
-        self._image_count = self._exact_count = self._label_count = 0
+        self._image_count = 0
+        self._exact_count = 0
+        self._label_count = 0
         self._target_counts = {name: np.zeros(3, int) for name in TARGET_PRECISIONS}
-        self._histograms = np.zeros((3, _BIN_COUNT + 1), int)
+        """For each target precision, the number of correct tags, of tags and of images with a tag."""
+        self._hit_histogram = np.zeros(_BIN_COUNT + 1, int)
+        self._tag_histogram = np.zeros(_BIN_COUNT + 1, int)
+        self._covered_histogram = np.zeros(_BIN_COUNT + 1, int)
         self.value_counts = np.zeros((3, value_count), int)
         """For each value, the number of correct tags, of tags and of labels."""
 
@@ -73,15 +83,19 @@ class ColumnCounter:
         tags = tags & is_known[:, None]
         hits = tags & truth
         is_error = (tags != truth).any(1) | (hits.sum(1) < label_counts)
+
         self._image_count += int(is_known.sum())
         self._exact_count += int((is_known & ~is_error).sum())
         self._label_count += int(label_counts.sum())
         self.value_counts += np.stack([hits.sum(0), tags.sum(0), truth.sum(0)])
-        samples = probabilities[hits], probabilities[tags], probabilities.max(1)[tags.any(1)]
-        for histogram, values in zip(self._histograms, samples, strict=True):
-            histogram += np.bincount((values * _BIN_COUNT).astype(int), minlength=_BIN_COUNT + 1)
+
+        self._hit_histogram += _compute_histogram(probabilities[hits])
+        self._tag_histogram += _compute_histogram(probabilities[tags])
+        self._covered_histogram += _compute_histogram(probabilities.max(1)[tags.any(1)])
+
         for name, mask in target_tags.items():
-            self._target_counts[name] += (mask & truth).sum(), mask[is_known].sum(), mask[is_known].any(1).sum()
+            known_mask = mask[is_known]
+            self._target_counts[name] += [(mask & truth).sum(), known_mask.sum(), known_mask.any(1).sum()]
         return np.asarray(is_error)
 
     def compute_metrics(self) -> ColumnMetrics:
@@ -100,7 +114,10 @@ class ColumnCounter:
 
     def compute_curve(self) -> np.ndarray:
         """Return the coverage and the precision [2, points] in percent, as the probability threshold falls."""
-        hits, tags, covered = self._histograms[:, ::-1][:, self._histograms[1, ::-1] > 0].cumsum(1)
+        descending_bins = np.flip(np.flatnonzero(self._tag_histogram))
+        hits = self._hit_histogram[descending_bins].cumsum()
+        tags = self._tag_histogram[descending_bins].cumsum()
+        covered = self._covered_histogram[descending_bins].cumsum()
         return 100 * np.stack([covered / max(self._image_count, 1), hits / tags])
 
 

@@ -22,7 +22,8 @@ def save_tag_outcomes(run: Run, counters: Mapping[str, Sequence[ColumnCounter]])
     arrays: dict[str, np.ndarray] = {}
     for split, columns in counters.items():
         for index, counter in enumerate(columns):
-            arrays |= {f"{split}/curve{index}": counter.compute_curve(), f"{split}/counts{index}": counter.value_counts}
+            arrays[f"{split}/curve{index}"] = counter.compute_curve()
+            arrays[f"{split}/counts{index}"] = counter.value_counts
     write_arrays(run.directory / TAG_OUTCOMES_FILE, arrays)
 
 

@@ -31,19 +31,25 @@ def compute_effective_size(is_correct: np.ndarray, units: SamplingUnits) -> floa
     """
     count = len(is_correct)
     precision = is_correct.mean()
-    size = count / (1 + GROUP_CORRELATION * (np.square(np.bincount(units.groups)).sum() / count - 1))
-    sizes = np.bincount(units.clusters)
+    weighted_group_size = np.square(np.bincount(units.groups)).sum() / count
+    max_size = float(count / (1 + GROUP_CORRELATION * (weighted_group_size - 1)))
+
+    cluster_sizes = np.bincount(units.clusters)
     residuals = np.bincount(units.clusters, is_correct - precision)
-    if (variance := np.square(residuals / np.maximum(count - sizes, 1)).sum()) > 1e-12:
-        return min(float(size), max(float(precision * (1 - precision) / variance), float(np.count_nonzero(sizes))))
-    return float(size)
+    variance = np.square(residuals / np.maximum(count - cluster_sizes, 1)).sum()
+    if variance > 1e-12:
+        jackknife_size = float(precision * (1 - precision) / variance)
+        cluster_count = float(np.count_nonzero(cluster_sizes))
+        return min(max_size, max(jackknife_size, cluster_count))
+    return max_size
 
 
 def compute_precision_bounds(probabilities: np.ndarray, is_correct: np.ndarray, units: SamplingUnits) -> np.ndarray:
     """Return rows of (threshold, one-sided Clopper-Pearson bound at the effective size), by ascending threshold."""
     from scipy.special import betaincinv
 
-    thresholds = np.unique(np.sort(probabilities)[:: len(probabilities) // _THRESHOLD_COUNT + 1])
+    stride = len(probabilities) // _THRESHOLD_COUNT + 1
+    thresholds = np.unique(np.sort(probabilities)[::stride])
     bounds = np.zeros(len(thresholds))
     for index, threshold in enumerate(thresholds):
         rows = np.flatnonzero(probabilities >= threshold)
@@ -56,4 +62,6 @@ def compute_precision_bounds(probabilities: np.ndarray, is_correct: np.ndarray, 
 
 def find_threshold(bounds: np.ndarray, precision: float) -> float:
     """Return the lowest threshold whose bound reaches `precision`, or `UNREACHABLE`."""
-    return float(bounds[bounds[:, 1] >= precision, 0].min(initial=UNREACHABLE))
+    thresholds = bounds[:, 0]
+    lower_bounds = bounds[:, 1]
+    return float(thresholds[lower_bounds >= precision].min(initial=UNREACHABLE))

@@ -34,16 +34,18 @@ class TagSelector:
 
     @classmethod
     def from_model(cls, model: TagModel, target_precision: float | None = None) -> "TagSelector":
-        minima = [0.0] * (len(model.columns) + 1)
-        option = format_parameter("target_precision")
-        if target_precision is not None:
+        if target_precision is None:
+            column_minima = [0.0] * len(model.columns)
+            pair_minimum = 0.0
+        else:
+            option = format_parameter("target_precision")
             if not 0 < target_precision < 1:
                 raise UserError(f"{option} must be above 0 and below 1, such as 0.9; got {target_precision}.")
             if not model.bounds:
                 raise UserError(f"{option} needs thresholds that this run does not store. Train it again.")
-            minima = [find_threshold(bounds, target_precision) for bounds in model.bounds]
+            *column_minima, pair_minimum = [find_threshold(bounds, target_precision) for bounds in model.bounds]
         thresholds = model.thresholds or [np.full(len(column.values), UNREACHABLE) for column in model.columns]
-        return cls(model.columns, thresholds, np.array(minima[:-1]), minima[-1])
+        return cls(model.columns, thresholds, np.array(column_minima), pair_minimum)
 
     def flag_novel(self, novelty: np.ndarray) -> np.ndarray:
         """Return a mask of the images that are unlike the training set."""
@@ -56,7 +58,9 @@ class TagSelector:
             mask = probabilities >= thresholds
             mask[np.arange(len(mask)), probabilities.argmax(1)] = True
             mask &= probabilities >= minimum
-            masks.append(mask if novelty is None else mask & ~self.flag_novel(novelty)[:, None])
+            if novelty is not None:
+                mask &= ~self.flag_novel(novelty)[:, None]
+            masks.append(mask)
         return masks
 
     def select_pairs(self, top_probabilities: np.ndarray, novelty: np.ndarray | None = None) -> np.ndarray:
