@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 def format_comparison(result: Comparison) -> Iterator[Block]:
     intervals: list[tuple[str, Interval]] = [(run["run"], run) for run in result["runs"]]
-    intervals += [("second − first", result["difference"])] if "difference" in result else []
+    if "difference" in result:
+        intervals.append(("second − first", result["difference"]))
     intervals += [(f"{run['run']} − first", run) for run in result.get("differences", [])]
     rows = [
         [name, format_metric(interval["auc"]), f"{format_metric(interval['low'])} to {format_metric(interval['high'])}"]

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from ..data.check import ColumnSummary
     from ..data.initialization import InitResult
 
+_MAX_LISTED_ITEMS = 5
+
 
 def tabulate_columns(columns: Sequence[ColumnSummary]) -> Table:
     rows = [
@@ -23,15 +25,21 @@ def tabulate_columns(columns: Sequence[ColumnSummary]) -> Table:
 
 def format_data_init(result: InitResult) -> Iterator[Block]:
     yield f"Wrote {result['dataset']}: {result['images']:,} images from {result['rows']:,} rows."
-    details = {"Sheet": result["sheet"], "Encoding": result["encoding"], "Set column": result["set_column"]}
-    details["Group column"] = result["group_column"] or "none"
+    details = {
+        "Sheet": result["sheet"],
+        "Encoding": result["encoding"],
+        "Set column": result["set_column"],
+        "Group column": result["group_column"] or "none",
+    }
     yield " ".join(f"{title}: {value}." for title, value in details.items() if value)
+
     header, rows = tabulate_columns(result["columns"])
     separators = [" ".join(map(repr, column["separators"])) for column in result["columns"]]
     yield Table([*header, "separators"], [[*row, cell] for row, cell in zip(rows, separators, strict=True)])
+
     for column in result["columns"]:
         if column["unsplit"]:
-            hint = "To divide them, edit `separators`."
-            yield f"Note: These values of '{column['name']}' are kept whole. {hint}{format_items(column['unsplit'], 5)}"
+            items = format_items(column["unsplit"], _MAX_LISTED_ITEMS)
+            yield f"Note: These values of '{column['name']}' are kept whole. To divide them, edit `separators`.{items}"
     for problem in result["problems"]:
-        yield f"Note: {problem['message']}{format_items(problem['items'], 5)}"
+        yield f"Note: {problem['message']}{format_items(problem['items'], _MAX_LISTED_ITEMS)}"

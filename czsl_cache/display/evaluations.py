@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -16,10 +17,20 @@ if TYPE_CHECKING:
 
 def format_run_evaluation(result: EvaluationResult) -> Iterator[Block]:
     title = result["data"]["name"] if "data" in result else result["split"]
-    yield from format_tags({title: result.get("tags")}, {title: result["sd"].get("tags")} if "sd" in result else None)
+    sds = {title: result["sd"].get("tags")} if "sd" in result else None
+    yield from format_tags({title: result.get("tags")}, sds)
     yield from format_evaluation(result)
     if "data" in result:
         yield from _format_new_data(result["data"])
+
+
+def _list_unknown_words(report: NewDataReport) -> list[str]:
+    """Return `column: word (count)` for each word, by descending count."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for column, word_counts in report["unknown_words"].items():
+        for word, count in word_counts.items():
+            counts[column, word] = count
+    return [f"{column}: {word} ({count:,})" for (column, word), count in counts.most_common()]
 
 
 def _format_new_data(report: NewDataReport) -> Iterator[str]:
@@ -28,11 +39,9 @@ def _format_new_data(report: NewDataReport) -> Iterator[str]:
     if count := report["trained_group_images"]:
         yield f"{count:,} scored images share a group with the run's train split, which may inflate the figures."
     if count := report["unknown_word_images"]:
-        words = [(n, column, word) for column, counts in report["unknown_words"].items() for word, n in counts.items()]
         yield (
             f"{count:,} images have a word that the run lacks. It counts as an error of the tags, and the field's "
-            "metrics omit pairs with it:"
-            + format_items([f"{column}: {word} ({n:,})" for n, column, word in sorted(words, key=lambda w: -w[0])])
+            f"metrics omit pairs with it:{format_items(_list_unknown_words(report))}"
         )
     if names := report["missing_columns"]:
         yield f"Not scored, because {report['name']} lacks them: the columns {', '.join(names)}."

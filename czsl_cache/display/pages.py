@@ -13,4 +13,5 @@ def render_page(template_path: Path, **variables: object) -> str:
     loader = jinja2.FileSystemLoader([template_path.parent, Path(__file__).parent])
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     environment.filters.update(format_metric=format_metric, render_html=render_html)
-    return environment.get_template(template_path.name).render(variables).encode(errors="replace").decode()
+    page = environment.get_template(template_path.name).render(variables)
+    return page.encode(errors="replace").decode()

@@ -17,46 +17,62 @@ if TYPE_CHECKING:
 
 METRIC_TITLES = {"seen": "seen", "unseen": "unseen", "hm": "HM", "auc": "AUC", "attr": "attr", "obj": "obj"}
 _METRIC_HEADER = ("split", "world", *METRIC_TITLES.values())
+_MIN_LIVE_ROWS = 5
+_RESERVED_TERMINAL_LINES = 6
+"""The lines that the live table of trials does not use for its rows."""
+_MAX_LISTED_ITEMS = 100
 
 
 def format_metric(value: float | None, sd: float | None = None) -> str:
-    return "undefined" if value is None else f"{value:.1f}" + ("" if sd is None else f" ± {sd:.1f}")
+    if value is None:
+        return "undefined"
+    if sd is None:
+        return f"{value:.1f}"
+    return f"{value:.1f} ± {sd:.1f}"
 
 
 def format_metric_cells(values: Mapping[str, Any], sds: Mapping[str, Any] | None = None) -> list[str]:
     return [format_metric(values[name], (sds or {}).get(name)) for name in METRIC_TITLES]
 
 
+def _format_tag_cells(values: Mapping[str, Any], sd: Mapping[str, Any], *names: str) -> list[str]:
+    return ["" if values[name] is None else format_metric(values[name], sd.get(name)) for name in names]
+
+
+def _format_tag_row(title: str, values: Mapping[str, Any], sd: Mapping[str, Any]) -> list[str]:
+    cells = [title, f"{values['images']:,.0f}", *_format_tag_cells(values, sd, "accuracy", "f1")]
+    for target, reached in values["at_precision"].items():
+        target_sd = sd.get("at_precision", {}).get(target, {})
+        cells += _format_tag_cells(reached, target_sd, "coverage", "precision")
+    return cells
+
+
+def _tabulate_tags(metrics: TagMetrics, sd: Mapping[str, Any]) -> Table:
+    header = ["column", "images", "accuracy", "F1"]
+    for target in metrics["pair"]["at_precision"]:
+        header += [f"coverage at {target}%", "precision"]
+
+    column_sds = sd.get("columns", {})
+    rows = [_format_tag_row(name, values, column_sds.get(name, {})) for name, values in metrics["columns"].items()]
+    obj_name, attr_name, *_ = metrics["columns"]
+    rows.append(_format_tag_row(f"{attr_name} + {obj_name}", metrics["pair"], sd.get("pair", {})))
+    return Table(header, rows)
+
+
 def format_tags(splits: Mapping[str, TagMetrics | None], sds: Mapping[str, Any] | None = None) -> list[Block]:
     """Return a heading and a table of the delivered tags for each split, test first. `sds` has the same shape."""
-
-    def format_cells(values: Mapping[str, Any], sd: Mapping[str, Any], *names: str) -> list[str]:
-        return ["" if values[name] is None else format_metric(values[name], sd.get(name)) for name in names]
-
-    def format_row(title: str, values: Mapping[str, Any], sd: Mapping[str, Any]) -> list[str]:
-        cells = [title, f"{values['images']:,.0f}", *format_cells(values, sd, "accuracy", "f1")]
-        for target, reached in values["at_precision"].items():
-            cells += format_cells(reached, sd.get("at_precision", {}).get(target, {}), "coverage", "precision")
-        return cells
-
     blocks: list[Block] = []
     for split, metrics in sorted(splits.items()):
         if metrics is None:
             continue
         sd = (sds or {}).get(split) or {}
-        columns = metrics["columns"]
-        rows = [format_row(name, values, sd.get("columns", {}).get(name, {})) for name, values in columns.items()]
-        rows.append(format_row(" + ".join(list(columns)[1::-1]), metrics["pair"], sd.get("pair", {})))
-        header = ["column", "images", "accuracy", "F1"]
-        for target in metrics["pair"]["at_precision"]:
-            header += [f"coverage at {target}%", "precision"]
         heading = (
             f"Tags on {split}: the whole tag is correct for {format_metric(metrics['accuracy'], sd.get('accuracy'))}% "
             f"of {metrics['images']:,.0f} images; {format_metric(metrics['novel'])}% are novel and get no tag."
         )
         if metrics["shortlist"]:
             heading += f" Estimated on a sample, with {metrics['shortlist']:,.0f} candidate pairs."
-        blocks += [heading, Table(header, rows), ""]
+        blocks += [heading, _tabulate_tags(metrics, sd), ""]
     return blocks
 
 
@@ -79,13 +95,18 @@ def format_evaluation(result: EvaluationResult) -> list[Block]:
     return [Table(_METRIC_HEADER, [row]), f"At the bias fitted on val ({fitted['bias']:.2f}): {accuracies}"]
 
 
+def _get_trial_sort_key(trial: TrialRecord) -> tuple[bool, bool, float]:
+    return trial["state"] != "running", trial["state"] != "complete", -(trial["value"] or 0)
+
+
 def tabulate_trials(trials: Sequence[TrialRecord]) -> Table:
     """Return the running trials first, then the complete ones by descending objective."""
     rows = []
-    for trial in sorted(trials, key=lambda t: (t["state"] != "running", t["state"] != "complete", -(t["value"] or 0))):
+    for trial in sorted(trials, key=_get_trial_sort_key):
         objective = "" if trial["value"] is None else f"{trial['value']:.2f}"
         rows.append([trial["trial"], trial["error"] or trial["state"], objective, *trial["settings"].values()])
-    return Table(["trial", "state", "objective", *(trials[0]["settings"] if trials else ())], rows)
+    setting_names = list(trials[0]["settings"]) if trials else []
+    return Table(["trial", "state", "objective", *setting_names], rows)
 
 
 @contextmanager
@@ -101,10 +122,13 @@ def track_trials() -> Iterator[Callable[[Sequence[TrialRecord]], None]]:
     def show_trials(trials: Sequence[TrialRecord]) -> None:
         header, rows = tabulate_trials(trials)
         if console.is_terminal:
-            return live.update(render_terminal_table(Table(header, rows[: max(5, console.height - 6)])), refresh=True)
+            row_count = max(_MIN_LIVE_ROWS, console.height - _RESERVED_TERMINAL_LINES)
+            live.update(render_terminal_table(Table(header, rows[:row_count])), refresh=True)
+            return
         for row in rows:
-            if row[0] not in logged_trials and row[1] not in ("running", "waiting"):
-                logged_trials.add(row[0])
+            number, state, *_ = row
+            if number not in logged_trials and state not in ("running", "waiting"):
+                logged_trials.add(number)
                 logger.info(", ".join(f"{title} {cell}" for title, cell in zip(header, row, strict=True)))
 
     with live if console.is_terminal else nullcontext():
@@ -113,9 +137,9 @@ def track_trials() -> Iterator[Callable[[Sequence[TrialRecord]], None]]:
 
 def format_sweep(result: SweepResult) -> list[Block]:
     best = result["best"]
-    baseline = result["baseline"]
     summary = f"\nThe best trial is {best['trial']}, with {result['objective']} {format_metric(best['value'])}"
-    summary += "" if baseline is None else f", against {format_metric(baseline)} for the unmodified recipe"
+    if result["baseline"] is not None:
+        summary += f", against {format_metric(result['baseline'])} for the unmodified recipe"
     summary += f".\nIts recipe is {result['recipe']}\n"
     return [tabulate_trials(result["trials"]), summary, *format_training(result["winner"])]
 
@@ -131,6 +155,6 @@ def format_data_check(check: DatasetCheck) -> Iterator[Block]:
     yield f"{encoding}Group column: {check['group_column'] or 'none'}."
     for problem in check["problems"]:
         severity = "Stops training" if problem["stops_training"] else "Note"
-        yield f"{severity}: {problem['message']}{format_items(problem['items'], 100)}"
+        yield f"{severity}: {problem['message']}{format_items(problem['items'], _MAX_LISTED_ITEMS)}"
     if not check["problems"]:
         yield "No problems."

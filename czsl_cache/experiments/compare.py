@@ -1,7 +1,7 @@
 """Bootstrap intervals for AUC, and for the differences between runs on the images that they share."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -13,6 +13,9 @@ from ..data.splits import hash_pairs
 from ..errors import UserError, format_parameter
 from ..metrics.bootstrap import Interval, bootstrap_auc, compute_interval
 from ..metrics.protocol import Margins
+
+_ImageId = tuple[bytes, int, int]
+"""The content key, the hash of the pair's names, and the number of the copy."""
 
 
 class RunInterval(Interval):
@@ -45,18 +48,45 @@ class Comparison(TypedDict):
     """Present unless the runs have the same images, pairs and seen pairs."""
 
 
-def _index_labelled_images(run: Run, split: str) -> dict[tuple[bytes, int, int], int]:
-    """Return the index in the run's outcomes by content key, hash of the pair's names, and number of the copy."""
+def _index_labelled_images(run: Run, split: str) -> dict[_ImageId, int]:
+    """Return each image's index in the run's outcomes."""
     dataset, keys = run.labels
     rows = dataset.get_rows(SPLITS.index(split))
-    copy_counts = Counter[tuple[bytes, int]]()
+    pair_hashes = hash_pairs(dataset, dataset.pair[rows])
+    copy_counts: Counter[tuple[bytes, int]] = Counter()
     indices = {}
-    for index, image in enumerate(
-        zip(keys[rows].tolist(), hash_pairs(dataset, dataset.pair[rows]).tolist(), strict=True)
-    ):
-        copy_counts[image] += 1
-        indices[*image, copy_counts[image]] = index
+    for index, (key, pair_hash) in enumerate(zip(keys[rows].tolist(), pair_hashes.tolist(), strict=True)):
+        copy_counts[key, pair_hash] += 1
+        copy_number = copy_counts[key, pair_hash]
+        indices[key, pair_hash, copy_number] = index
     return indices
+
+
+def _list_shared_images(indices: Sequence[dict[_ImageId, int]]) -> list[_ImageId]:
+    return [image for image in indices[0] if all(image in other for other in indices)]
+
+
+def _collect_keys(images: Iterable[_ImageId]) -> set[bytes]:
+    return {key for key, _, _ in images}
+
+
+def _describe_shared_images(
+    images: Sequence[_ImageId], indices: Sequence[dict[_ImageId, int]], margins: Sequence[Sequence[Margins]]
+) -> SharedImages | None:
+    """Return None if every run scored exactly `images`, with the same seen pairs."""
+    unseen_masks = [seeds[0].unseen for seeds in margins]
+    is_partly_seen = np.any([mask != unseen_masks[0] for mask in unseen_masks], axis=0)
+    scored_counts = [len(run_indices) for run_indices in indices]
+    if not is_partly_seen.any() and max(scored_counts) == len(images):
+        return None
+
+    shared_keys = set.intersection(*map(_collect_keys, indices))
+    return SharedImages(
+        images=len(images),
+        scored=scored_counts,
+        relabelled=len(shared_keys - _collect_keys(images)),
+        partly_seen=int(is_partly_seen.sum()),
+    )
 
 
 def compare_runs(directories: Sequence[Path], split: str, world: str, over: str, samples: int) -> Comparison:
@@ -67,18 +97,25 @@ def compare_runs(directories: Sequence[Path], split: str, world: str, over: str,
     groups = [load_finished_runs(directory) for directory in directories]
     outcomes = [[run.load_outcomes(split, world) for run in runs] for runs in groups]
     indices = [_index_labelled_images(runs[0], split) for runs in groups]  # The seeds of a recipe share their labels.
-    if not (images := [image for image in indices[0] if all(image in other for other in indices)]):
+    images = _list_shared_images(indices)
+    if not images:
         raise UserError(
             f"{', '.join(map(str, directories))} cannot be paired: they share no {split} image with the same pair. "
             f"Evaluate each on the same new images instead, with {format_parameter('data')}."
         )
-    rows = [np.array([run_indices[image] for image in images]) for run_indices in indices]
-    margins = [
-        [Margins.from_outcomes(seed)[run_rows] for seed in seeds]
-        for seeds, run_rows in zip(outcomes, rows, strict=True)
-    ]
-    units = outcomes[0][0].truth[rows[0]] if over == "pairs" else np.arange(len(images))
-    draws = bootstrap_auc(margins, np.unique(units, return_inverse=True)[1], samples)
+
+    margins = []
+    for seeds, run_indices in zip(outcomes, indices, strict=True):
+        rows = np.array([run_indices[image] for image in images])
+        margins.append([Margins.from_outcomes(seed)[rows] for seed in seeds])
+
+    if over == "pairs":
+        first_rows = [indices[0][image] for image in images]
+        pairs = outcomes[0][0].truth[first_rows]
+        _, group_ids = np.unique(pairs, return_inverse=True)
+    else:
+        group_ids = np.arange(len(images))
+    draws = bootstrap_auc(margins, group_ids, samples)
     estimates = [float(np.mean([seed.compute_auc() for seed in seeds])) for seeds in margins]
 
     def create_interval(index: int, estimate: float, run_draws: np.ndarray) -> RunInterval:
@@ -93,13 +130,6 @@ def compare_runs(directories: Sequence[Path], split: str, world: str, over: str,
             create_interval(index, estimates[index] - estimates[0], draws[:, index] - draws[:, 0])
             for index in range(1, len(groups))
         ]
-    partly_seen_count = int(np.any([seeds[0].unseen != margins[0][0].unseen for seeds in margins], axis=0).sum())
-    if partly_seen_count or any(len(run_indices) > len(images) for run_indices in indices):
-        shared_keys = set.intersection(*({image[0] for image in run_indices} for run_indices in indices))
-        result["shared"] = SharedImages(
-            images=len(images),
-            scored=list(map(len, indices)),
-            relabelled=len(shared_keys - {image[0] for image in images}),
-            partly_seen=partly_seen_count,
-        )
+    if shared := _describe_shared_images(images, indices, margins):
+        result["shared"] = shared
     return result

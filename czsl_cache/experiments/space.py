@@ -14,6 +14,7 @@ from ..errors import UserError
 from ..settings import ValidatedModel
 
 DEFAULT_TRIALS = 20
+_UNLIMITED_TRIALS = 10**9
 BACKBONE_AXIS = "backbone"
 """The one axis that is not a setting of the head."""
 
@@ -39,22 +40,45 @@ class Sweep(Recipe):
 
     def with_backbones(self, names: Sequence[str]) -> Self:
         """Return the sweep on the backbones `names`, which replace its own. Without any, it is unchanged."""
-        if not (names := list(dict.fromkeys(names))):
+        names = list(dict.fromkeys(names))
+        if not names:
             return self
-        update: dict[str, object] = {"backbone": names[0], "backbones": names if len(names) > 1 else []}
+        update: dict[str, object] = {"backbone": names[0], "backbones": []}
         if BACKBONE_AXIS in self.space:
-            update |= {"space": self.space | {BACKBONE_AXIS: names}, "backbones": []}
-        return self.model_copy(update=update | {"store": self.store if names == [self.backbone] else None})
+            update["space"] = self.space | {BACKBONE_AXIS: names}
+        elif len(names) > 1:
+            update["backbones"] = names
+        update["store"] = self.store if names == [self.backbone] else None
+        return self.model_copy(update=update)
 
     def list_backbones(self) -> list[str]:
         """Return the choices of the backbone axis; empty if the sweep has no such axis."""
-        if (names := self.space.get(BACKBONE_AXIS)) is None:
+        names = self.space.get(BACKBONE_AXIS)
+        if names is None:
             return self.backbones
         if self.backbones:
             raise UserError(f"Set either `backbones` or '{BACKBONE_AXIS}' in [space], not both.")
         if not (names and isinstance(names, list) and all(name and isinstance(name, str) for name in names)):
             raise UserError(f"'{BACKBONE_AXIS}' in [space] must be a list of backbone names; got {names!r}.")
         return names
+
+
+def _parse_axes(definition: Mapping[str, Any], is_grid: bool) -> dict[str, list[Any] | Range]:
+    """Raise `UserError` for an axis without values and, if `is_grid`, for a range."""
+    axes = {
+        name: axis if isinstance(axis, list) else Range.check(axis, f"part of {name}")
+        for name, axis in definition.items()
+    }
+    for name, axis in axes.items():
+        if isinstance(axis, Range):
+            if is_grid:
+                raise UserError(f"A grid needs a list of values for '{name}', not a range.")
+            is_empty = axis.low > axis.high or (axis.log and axis.low <= 0)
+        else:
+            is_empty = not axis
+        if is_empty:
+            raise UserError(f"'{name}' has no values to try: it needs choices, or low ≤ high (above 0 for log).")
+    return axes
 
 
 class Space:
@@ -72,44 +96,43 @@ class Space:
         `backbones` are the resolved choices of the backbone axis, if the sweep has one.
         """
         self.definition = sweep.space or {name: axis for name, axis in default.items() if name not in sweep.settings}
-        if backbones:
-            self.definition = (
-                {BACKBONE_AXIS: []} | self.definition | {BACKBONE_AXIS: list(backbones)}
-            )  # The first axis.
-        self.baselines: list[SettingValues] = [{BACKBONE_AXIS: name} for name in backbones] or [{}]
+        self.baselines: list[SettingValues] = [{}]
         """The changes that select the unmodified recipe on each backbone."""
+        if backbones:
+            other_axes = {name: axis for name, axis in self.definition.items() if name != BACKBONE_AXIS}
+            self.definition = {BACKBONE_AXIS: list(backbones)} | other_axes
+            self.baselines = [{BACKBONE_AXIS: name} for name in backbones]
         self.is_grid = sweep.mode == "grid"
-        self.axes = {
-            k: v if isinstance(v, list) else Range.check(v, f"part of {k}") for k, v in self.definition.items()
-        }
-        for name, axis in self.axes.items():
-            if isinstance(axis, Range) and self.is_grid:
-                raise UserError(f"A grid needs a list of values for '{name}', not a range.")
-            if not axis or (isinstance(axis, Range) and (axis.low > axis.high or (axis.log and axis.low <= 0))):
-                raise UserError(f"'{name}' has no values to try: it needs choices, or low ≤ high (above 0 for log).")
+        self.axes = _parse_axes(self.definition, self.is_grid)
+
         # An axis is kept if some value of another axis gives it an effect.
         inactive = [find_inactive(change) for change in self.list_extremes() or self.baselines]
-        for name in [name for name in self.axes if all(name in reasons for reasons in inactive)]:
+        for name in list(self.axes):
+            if any(name not in reasons for reasons in inactive):
+                continue
             if sweep.space:
                 raise UserError(f"Remove '{name}' from [space], since it has no effect: {inactive[0][name]}")
             del self.axes[name]
+
         self._choices = {name: axis for name, axis in self.axes.items() if isinstance(axis, list)}
         self._shape = [len(axis) for axis in self._choices.values()]
-        self.trial_count = sweep.trials or (10**9 if sweep.minutes or self.is_grid else DEFAULT_TRIALS)
+        default_trial_count = _UNLIMITED_TRIALS if sweep.minutes or self.is_grid else DEFAULT_TRIALS
+        self.trial_count = sweep.trials or default_trial_count
         # A search over fewer combinations than trials would repeat them.
-        if len(self._choices) == len(self.axes) and (self.is_grid or math.prod(self._shape) <= self.trial_count):
+        combination_count = math.prod(self._shape)
+        if len(self._choices) == len(self.axes) and (self.is_grid or combination_count <= self.trial_count):
             self.is_grid = True
-            self.trial_count = min(self.trial_count, math.prod(self._shape))
+            self.trial_count = min(self.trial_count, combination_count)
 
     def list_extremes(self) -> list[SettingValues]:
         """Return every choice and bound, one setting at a time, on each backbone."""
-        return [
-            baseline | {name: value}
-            for baseline in self.baselines
-            for name, axis in self.axes.items()
-            if name != BACKBONE_AXIS
-            for value in (axis if isinstance(axis, list) else (axis.low, axis.high))
-        ]
+        extremes = []
+        for baseline in self.baselines:
+            for name, axis in self.axes.items():
+                if name != BACKBONE_AXIS:
+                    values = axis if isinstance(axis, list) else [axis.low, axis.high]
+                    extremes += [baseline | {name: value} for value in values]
+        return extremes
 
     def list_variants(self, job_index: int, names: frozenset[str]) -> list[SettingValues] | None:
         """Return a grid's later points that differ from a job's only in `names`, or None if no trial can.
@@ -118,12 +141,13 @@ class Space:
         """
         if not self.is_grid:
             return [] if self.axes.keys() <= names | {BACKBONE_AXIS} else None
-        indices = np.arange(math.prod(self._shape)).reshape(self._shape)
-        position = zip(self._choices, np.unravel_index(job_index, self._shape) if self._shape else (), strict=True)
-        indices = indices[tuple(slice(None) if name in names else index for name, index in position)].ravel()
-        return [
-            self._get_grid_point(index) for index in indices.tolist() if job_index < index < self.trial_count
-        ] or None
+
+        job_indices = np.arange(math.prod(self._shape)).reshape(self._shape)
+        coordinates = self._get_coordinates(job_index)
+        selection = tuple(slice(None) if name in names else index for name, index in coordinates.items())
+        variant_indices = job_indices[selection].ravel().tolist()
+        variants = [self._get_grid_point(index) for index in variant_indices if job_index < index < self.trial_count]
+        return variants or None
 
     def choose_values(self, trial: optuna.Trial, job_index: int, integer_names: set[str]) -> SettingValues:
         """Return the settings of a job. A search begins with the recipe itself, on each backbone."""
@@ -131,6 +155,7 @@ class Space:
             return self._get_grid_point(job_index)
         if job_index < len(self.baselines):
             return self.baselines[job_index]
+
         trial.study.sampler = optuna.samplers.TPESampler(seed=job_index, n_startup_trials=8)
         values = {}
         for name, axis in self.axes.items():
@@ -139,10 +164,16 @@ class Space:
             elif name in integer_names:
                 values[name] = trial.suggest_int(name, int(axis.low), int(axis.high), log=axis.log)
             else:  # Three significant digits keep the recipe readable.
-                value = float(f"{trial.suggest_float(name, axis.low, axis.high, log=axis.log):.3g}")
-                values[name] = min(max(value, axis.low), axis.high)
+                value = trial.suggest_float(name, axis.low, axis.high, log=axis.log)
+                rounded = float(f"{value:.3g}")
+                values[name] = min(max(rounded, axis.low), axis.high)
         return values
 
+    def _get_coordinates(self, job_index: int) -> dict[str, np.intp]:
+        """Return the index of a job's choice on each axis of the grid."""
+        if not self._shape:
+            return {}
+        return dict(zip(self._choices, np.unravel_index(job_index, self._shape), strict=True))
+
     def _get_grid_point(self, job_index: int) -> SettingValues:
-        position = np.unravel_index(job_index, self._shape) if self._shape else ()
-        return {name: axis[index] for (name, axis), index in zip(self._choices.items(), position, strict=True)}
+        return {name: self._choices[name][index] for name, index in self._get_coordinates(job_index).items()}

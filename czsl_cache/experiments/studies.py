@@ -18,6 +18,10 @@ from ..storage.locks import create_lock
 DATABASE_FILE = "study.db"
 MAX_RESTARTS = 2
 """Of a job whose worker died. A job that itself kills its worker is then left as failed."""
+_GRACE_HEARTBEATS = 4
+_MAX_ERROR_LENGTH = 500
+_RUNNING_POLL_SECONDS = 0.5
+_IDLE_POLL_SECONDS = 0.2
 
 
 class Studies:
@@ -33,14 +37,13 @@ class Studies:
             self.storage = self._connect(url or f"sqlite:///{(directory / DATABASE_FILE).absolute()}", heartbeat)
 
     def _connect(self, url: str, heartbeat: int, retry_count: int = 5) -> RDBStorage:
+        engine_options = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {"pool_pre_ping": True}
         try:
             return RDBStorage(
                 url,
-                engine_kwargs={"connect_args": {"timeout": 60}}
-                if url.startswith("sqlite")
-                else {"pool_pre_ping": True},
+                engine_kwargs=engine_options,
                 heartbeat_interval=heartbeat,
-                grace_period=4 * heartbeat,
+                grace_period=_GRACE_HEARTBEATS * heartbeat,
                 heartbeat_stale_trial_callback=self._retry,
             )
         except (SQLAlchemyError, ImportError, ValueError, AssertionError) as error:
@@ -77,23 +80,7 @@ class Studies:
 
         def run_attempt(trial: optuna.Trial) -> float:
             self._lock.release()
-            trials = study.get_trials(deepcopy=False)
-            current = next(other for other in trials if other.number == trial.number)
-            job_index = sum(other.number < _get_first_attempt_number(current) for other in _get_first_attempts(trials))
-            if job_index >= job_count and "job" not in current.user_attrs:  # Another worker took the last one.
-                trial.set_user_attr("surplus", True)
-                raise RuntimeError
-            trial.set_user_attr("job", job_index)
-            try:
-                return job(trial, job_index)
-            except KeyboardInterrupt:
-                RetryHeartbeatStaleTrialCallback()(study, self.storage.get_trial(trial._trial_id))
-                raise
-            except Exception as error:
-                traceback.clear_frames(error.__traceback__)  # They hold the model, and Optuna puts them in a cycle.
-                if not isinstance(error, optuna.TrialPruned):
-                    trial.set_user_attr("error", f"{type(error).__name__}: {error}"[:500])
-                raise
+            return self._run_job(study, trial, job_count, job)
 
         monitored: set[int] = set()
         was_idle = False
@@ -111,6 +98,7 @@ class Studies:
                     continue
             finally:
                 self._lock.release(force=True)
+
             running = {trial._trial_id for trial in trials if trial.state == TrialState.RUNNING}
             if was_idle and not running:
                 return
@@ -119,7 +107,33 @@ class Studies:
             # Poll twice: a dead worker's trial is marked as failed shortly before it is queued again.
             monitored = monitored | running
             was_idle = not running
-            time.sleep(0.5 if running else 0.2)
+            time.sleep(_RUNNING_POLL_SECONDS if running else _IDLE_POLL_SECONDS)
+
+    def _run_job(
+        self, study: optuna.Study, trial: optuna.Trial, job_count: int, job: Callable[[optuna.Trial, int], float]
+    ) -> float:
+        """Run the job of which `trial` is an attempt, and record the job's index and any error in `trial`."""
+        trials = study.get_trials(deepcopy=False)
+        current = next(other for other in trials if other.number == trial.number)
+        first_attempt_number = _get_first_attempt_number(current)
+        job_index = sum(other.number < first_attempt_number for other in _get_first_attempts(trials))
+        if job_index >= job_count and "job" not in current.user_attrs:  # Another worker took the last one.
+            trial.set_user_attr("surplus", True)
+            raise RuntimeError
+        trial.set_user_attr("job", job_index)
+
+        try:
+            return job(trial, job_index)
+        except KeyboardInterrupt:
+            enqueue_retry = RetryHeartbeatStaleTrialCallback()
+            enqueue_retry(study, self.storage.get_trial(trial._trial_id))
+            raise
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the model, and Optuna puts them in a cycle.
+            if not isinstance(error, optuna.TrialPruned):
+                message = f"{type(error).__name__}: {error}"
+                trial.set_user_attr("error", message[:_MAX_ERROR_LENGTH])
+            raise
 
 
 def _get_first_attempt_number(trial: FrozenTrial) -> int:

@@ -10,6 +10,7 @@ import tomli_w
 from optuna.trial import FrozenTrial
 
 from ..artifacts.recipe import Recipe
+from ..artifacts.records import SettingValues
 from ..artifacts.run import RECIPE_FILE, SWEEP_FILE
 from ..storage.outputs import OutputFile
 from .space import BACKBONE_AXIS
@@ -31,26 +32,40 @@ def create_output_files(
         # The data set may have moved: the final runs have the paths of their time.
         recipes = [base, *map(Recipe.read, directory.glob(f"trial-*/**/{RECIPE_FILE}"))]
         headers = [recipe.model_dump(include={"head", "data", "backbone"}) | store for recipe in recipes]
-        changes = [dict(trial.user_attrs.get("settings", {})) for trial in trials]
-        tried = [base.settings | change for change in changes if change.pop(BACKBONE_AXIS, backbone) == backbone]
-        return values.pop("settings", None) in tried and values.pop("seeds", None) == base.seeds and values in headers
+        settings = values.pop("settings", None)
+        seeds = values.pop("seeds", None)
+        return settings in _list_tried_settings(trials, backbone, base) and seeds == base.seeds and values in headers
 
     def is_study_record(path: Path) -> bool:
         record = _read_unedited(path, json.loads, lambda values: json.dumps(values, indent=1) + "\n")
         return record.get("study") == study_name and len(record.get("trials", ())) <= len(trials)
 
     # The start time distinguishes two studies with the same definition in different storages.
-    sources = [study_name, *(str(trial.datetime_start) for trial in trials[:1])]
+    sources = [study_name]
+    if trials:
+        sources.append(str(trials[0].datetime_start))
     return (
         OutputFile(directory / BEST_RECIPE_FILE, "a sweep's recipe", sources, overwrite, is_trial_recipe),
         OutputFile(directory / SWEEP_FILE, "a sweep's record", sources, overwrite, is_study_record),
     )
 
 
+def _list_tried_settings(trials: list[FrozenTrial], backbone: str, base: Recipe) -> list[SettingValues]:
+    """Return the settings of `base` as each trial on `backbone` modified them."""
+    tried = []
+    for trial in trials:
+        changes = dict(trial.user_attrs.get("settings", {}))
+        trial_backbone = changes.pop(BACKBONE_AXIS, backbone)
+        if trial_backbone == backbone:
+            tried.append(base.settings | changes)
+    return tried
+
+
 def _read_unedited(path: Path, parse: Callable[[str], Any], serialize: Callable[[Any], str]) -> Any:
     """Return a file's values, or none if serializing them gives other text, as after adding a comment."""
     try:
-        values = parse(text := path.read_text("utf-8"))
+        text = path.read_text("utf-8")
+        values = parse(text)
     except ValueError:
         return {}
     return values if isinstance(values, dict) and serialize(values) == text else {}

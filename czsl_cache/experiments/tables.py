@@ -32,29 +32,38 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 def _build_row(runs: Sequence[Run], world: str) -> Row:
     """Return the row of one run, or the mean of several seeds."""
     record = runs[0].record
-    seeds = [_get_measurements(run, world) for run in runs]
-    shared_names = [name for name in seeds[0] if all(name in seed for seed in seeds)]
-    mean, sd = compute_mean_and_sd([{name: seed[name] for name in shared_names} for seed in seeds])
-    return {
-        "run": str(runs[0].directory) if len(runs) == 1 else f"{runs[0].directory} and {len(runs) - 1} more",
+    row: Row = {
+        "run": str(runs[0].directory),
         "head": record.head,
         "data": record.data["name"],
         "backbone": record.cache["name"],
-        "seed": record.seed if len(runs) == 1 else " ".join(str(run.record.seed) for run in runs),
+        "seed": record.seed,
         "finished": runs[0].is_finished,
         "started": record.started,
-        **mean,
-        **({"sd": sd} if len(runs) > 1 else {}),
-        "settings": record.settings,
     }
+
+    seeds = [_get_measurements(run, world) for run in runs]
+    shared_names = [name for name in seeds[0] if all(name in seed for seed in seeds)]
+    shared_measurements = [{name: seed[name] for name in shared_names} for seed in seeds]
+    mean, sd = compute_mean_and_sd(shared_measurements)
+    row |= mean
+    if len(runs) > 1:
+        row["run"] += f" and {len(runs) - 1} more"
+        row["seed"] = " ".join(str(run.record.seed) for run in runs)
+        row["sd"] = sd
+    row["settings"] = record.settings
+    return row
 
 
 def _get_measurements(run: Run, world: str) -> Row:
     if not run.is_finished:
         return {}
-    scored = {split: (run.result[split] or {}).get(world, {}) for split in ("val", "test")}
-    flat = {f"{split}.{name}": value for split, values in scored.items() for name, value in values.items()}
-    return {"epoch": run.result["epoch"], "seconds": run.result["seconds"], **flat}
+    measurements: Row = {"epoch": run.result["epoch"], "seconds": run.result["seconds"]}
+    for split in ("val", "test"):
+        metrics_by_world = run.result[split] or {}
+        for name, value in metrics_by_world.get(world, {}).items():
+            measurements[f"{split}.{name}"] = value
+    return measurements
 
 
 def _to_comparable(value: Any) -> float | str:
@@ -63,56 +72,97 @@ def _to_comparable(value: Any) -> float | str:
     return str(value).lower()
 
 
-def select_rows(runs: Sequence[Run], world: str, mean: bool, conditions: Sequence[str], sort: str) -> list[Row]:
-    """Return the rows that meet every condition, sorted. With `mean`, a seed that was run twice counts once."""
+def _get_comparable(row: Row, name: str) -> float | str | None:
+    """Return the value of the column or setting `name`, or None if `row` has none."""
+    value = row.get(name, row["settings"].get(name))
+    return None if value is None else _to_comparable(value)
+
+
+def _group_runs(runs: Sequence[Run], by_recipe: bool) -> list[list[Run]]:
+    """Return the runs of each row, by ascending seed."""
     groups: dict[object, dict[int, Run]] = defaultdict(dict)
     for run in runs:
-        key = (run.recipe_digests, bool(run.result["test"])) if mean and run.is_finished else run.directory
+        key = (run.recipe_digests, bool(run.result["test"])) if by_recipe and run.is_finished else run.directory
         groups[key][run.record.seed] = run
-    rows = [_build_row([group[seed] for seed in sorted(group)], world) for group in groups.values()]
-    names = {*_RUN_COLUMNS, "finished", "started", *(name for row in rows for name in row["settings"])}
+    return [[group[seed] for seed in sorted(group)] for group in groups.values()]
+
+
+def _parse_condition(condition: str) -> tuple[str, Callable[[Any, Any], bool], float | str]:
+    """Return the name, the comparison and the value of a condition such as `lr<1e-3`."""
+    match = re.fullmatch(r"\s*([\w.]+)\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", condition)
+    if not match:
+        syntax = f"a name, one of {' '.join(_COMPARISONS)}, and a value"
+        raise UserError(f"{format_parameter('where')} takes {syntax}; got '{condition}'.")
+    name, symbol, value = match.groups()
+    return name, _COMPARISONS[symbol.replace("==", "=")], _to_comparable(value)
+
+
+def _filter_rows(rows: Sequence[Row], name: str, compare: Callable[[Any, Any], bool], limit: float | str) -> list[Row]:
+    selected = []
+    for row in rows:
+        value = _get_comparable(row, name)
+        if isinstance(value, type(limit)) and compare(value, limit):
+            selected.append(row)
+    return selected
+
+
+def _sort_rows(rows: Sequence[Row], name: str, descending: bool) -> list[Row]:
+    """Numbers are less than text. Rows without a value come last in either order."""
+
+    def get_sort_key(row: Row) -> tuple[bool, float | str | None]:
+        value = _get_comparable(row, name)
+        return isinstance(value, str), value
+
+    with_value = [row for row in rows if _get_comparable(row, name) is not None]
+    without_value = [row for row in rows if _get_comparable(row, name) is None]
+    return sorted(with_value, key=get_sort_key, reverse=descending) + without_value
+
+
+def select_rows(runs: Sequence[Run], world: str, mean: bool, conditions: Sequence[str], sort: str) -> list[Row]:
+    """Return the rows that meet every condition, sorted. With `mean`, a seed that was run twice counts once."""
+    rows = [_build_row(group, world) for group in _group_runs(runs, by_recipe=mean)]
+    names = {*_RUN_COLUMNS, "finished", "started"}
+    names |= {name for row in rows for name in row["settings"]}
     names |= {f"{split}.{name}" for split in ("val", "test") for name in METRICS}
 
-    def create_getter(name: str) -> Callable[[Row], float | str | None]:
+    for condition in conditions:
+        name, compare, limit = _parse_condition(condition)
         if rows and name not in names:
             raise create_unknown_name_error("column", name, names)
-        return lambda row: (
-            None if (value := row.get(name, row["settings"].get(name))) is None else _to_comparable(value)
-        )
+        rows = _filter_rows(rows, name, compare, limit)
 
-    for condition in conditions:
-        if not (parts := re.fullmatch(r"\s*([\w.]+)\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", condition)):
-            syntax = f"a name, one of {' '.join(_COMPARISONS)}, and a value"
-            raise UserError(f"{format_parameter('where')} takes {syntax}; got '{condition}'.")
-        get_value = create_getter(parts[1])
-        limit = _to_comparable(parts[3])
-        compare = _COMPARISONS[parts[2].replace("==", "=")]
-        rows = [row for row in rows if isinstance(get_value(row), type(limit)) and compare(get_value(row), limit)]
-    get_value = create_getter(sort.removeprefix("-"))
-    sortable = [row for row in rows if get_value(row) is not None]
-    sortable.sort(key=lambda row: (isinstance(get_value(row), str), get_value(row)), reverse=sort.startswith("-"))
-    return sortable + [row for row in rows if get_value(row) is None]
+    sort_name = sort.removeprefix("-")
+    if rows and sort_name not in names:
+        raise create_unknown_name_error("column", sort_name, names)
+    return _sort_rows(rows, sort_name, descending=sort.startswith("-"))
 
 
 def find_differing_settings(settings: Sequence[SettingValues]) -> list[str]:
     """Return the names that have several distinct values in `settings`."""
     names = dict.fromkeys(name for values in settings for name in values)
-    return [name for name in names if len({repr(values[name]) for values in settings if name in values}) > 1]
+    differing = []
+    for name in names:
+        distinct_values = {repr(values[name]) for values in settings if name in values}
+        if len(distinct_values) > 1:
+            differing.append(name)
+    return differing
 
 
 def format_cells(rows: Sequence[Row], exact: bool) -> Cells:
     """Return the header and the rows. `exact` disables rounding, and puts standard deviations in separate columns."""
     settings = find_differing_settings([row["settings"] for row in rows])
-    deviations = [name for name in _METRIC_COLUMNS if exact and any("sd" in row for row in rows)]
+    deviations = _METRIC_COLUMNS if exact and any("sd" in row for row in rows) else ()
 
     def format_cell(row: Row, name: str) -> object:
         value = row.get(name, "unfinished" if name == "epoch" else "")
-        sd = row.get("sd", {}).get(name)
         if value is None:
             return "undefined"
         if exact or not isinstance(value, float):
             return value
-        return f"{value:.3g}" if name == "epoch" else format_metric(value, sd if name in _METRIC_COLUMNS else None)
+        if name == "epoch":
+            return f"{value:.3g}"
+        sd = row.get("sd", {}).get(name) if name in _METRIC_COLUMNS else None
+        return format_metric(value, sd)
 
     body = [
         [format_cell(row, name) for name in _RUN_COLUMNS]
@@ -121,7 +171,8 @@ def format_cells(rows: Sequence[Row], exact: bool) -> Cells:
         + [row.get("sd", {}).get(name, "") for name in deviations]
         for row in rows
     ]
-    return [[*_RUN_COLUMNS, *settings, *_METRIC_COLUMNS, *(f"{name}.sd" for name in deviations)], *body]
+    header = [*_RUN_COLUMNS, *settings, *_METRIC_COLUMNS, *(f"{name}.sd" for name in deviations)]
+    return [header, *body]
 
 
 def _format_markdown(table: Cells) -> str:

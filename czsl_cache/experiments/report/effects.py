@@ -1,7 +1,7 @@
 """The effect of each setting on a sweep's objective."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from .charts import Chart, build_chart
 
 SIGNIFICANCE_LEVEL = 0.05
 MIN_RESIDUAL_DEGREES = 5
+_MAX_DISCRETE_LEVELS = 6
+"""A numeric setting with more values is plotted on a continuous axis, and analysed by thirds."""
+_TICK_COUNT = 4
 
 
 class Effect(NamedTuple):
@@ -20,8 +23,35 @@ class Effect(NamedTuple):
     plot: Chart | None
 
 
+class _Factor(NamedTuple):
+    """For one setting, each trial's level index and x coordinate, and the tick labels by x coordinate."""
+
+    level_indices: np.ndarray
+    x: np.ndarray
+    x_labels: dict[float, str]
+
+
 def _compute_max_gap(levels: np.ndarray) -> float:
     return float(np.diff(levels).max() / np.ptp(levels))
+
+
+def _build_factor(samples: list[Any]) -> _Factor:
+    """`samples` has the setting's value in each trial."""
+    is_numeric = all(type(value) in (int, float) for value in samples)
+    if not is_numeric:
+        samples = [str(value) for value in samples]
+    levels, level_indices = np.unique(samples, return_inverse=True)
+    if not is_numeric or len(levels) <= _MAX_DISCRETE_LEVELS:
+        labels = {float(index): str(level) for index, level in enumerate(levels)}
+        return _Factor(level_indices, level_indices.astype(float), labels)
+
+    # The axis is logarithmic if that spreads the values more evenly.
+    is_log = levels[0] > 0 and _compute_max_gap(np.log(levels)) < _compute_max_gap(levels)
+    x = np.log10(samples) if is_log else np.array(samples, float)
+    labels = {tick: f"{10**tick if is_log else tick:.2g}" for tick in np.linspace(x.min(), x.max(), _TICK_COUNT)}
+    thirds = np.searchsorted(np.quantile(x, [1 / 3, 2 / 3]), x)
+    _, level_indices = np.unique(thirds, return_inverse=True)
+    return _Factor(level_indices, x, labels)
 
 
 def find_inactive_settings(run: Run, trials: Sequence[TrialRecord]) -> set[str]:
@@ -33,8 +63,11 @@ def find_inactive_settings(run: Run, trials: Sequence[TrialRecord]) -> set[str]:
     from ...heads.registry import find_head
 
     head = find_head(run.record.head)
-    trial_settings = (head.Settings.model_construct(**run.record.settings | trial["settings"]) for trial in trials)
-    return set.intersection(*(set(head.find_inactive_settings(settings, False)) for settings in trial_settings))
+    inactive_by_trial = []
+    for trial in trials:
+        settings = head.Settings.model_construct(**run.record.settings | trial["settings"])
+        inactive_by_trial.append(set(head.find_inactive_settings(settings, False)))
+    return set.intersection(*inactive_by_trial)
 
 
 def _estimate_variance_shares(values: np.ndarray, groups: Sequence[np.ndarray]) -> list[float | None]:
@@ -46,7 +79,8 @@ def _estimate_variance_shares(values: np.ndarray, groups: Sequence[np.ndarray]) 
 
     def fit_factors(factors: Sequence[np.ndarray]) -> tuple[float, int]:
         """Return the residual sum of squares and the rank of the additive model."""
-        design = np.column_stack([np.ones(len(values)), *(np.eye(group.max() + 1)[group] for group in factors)])
+        indicators = [np.eye(group.max() + 1)[group] for group in factors]
+        design = np.column_stack([np.ones(len(values)), *indicators])
         coefficients, _, rank, _ = np.linalg.lstsq(design, values, rcond=1e-9)
         return float(np.square(values - design @ coefficients).sum()), int(rank)
 
@@ -54,6 +88,7 @@ def _estimate_variance_shares(values: np.ndarray, groups: Sequence[np.ndarray]) 
     residual_degrees = len(values) - rank
     if residual_degrees < MIN_RESIDUAL_DEGREES or np.allclose(values, values[0]):
         return [None] * len(groups)
+
     total = float(values.var() * len(values))
     noise = max(residual / residual_degrees, 1e-12 * total)
     shares: list[float | None] = []
@@ -77,24 +112,14 @@ def compute_effect_sizes(trials: Sequence[TrialRecord], objective: str, inactive
     values = np.array([trial["value"] for trial in trials])
     is_complete = np.array([trial["state"] == "complete" for trial in trials])
     names = [name for name in find_differing_settings([trial["settings"] for trial in trials]) if name not in inactive]
-    groups = []
-    axes = []
-    effects = []
+    factors = []
     for name in names:
         samples = [trial["settings"][name] for trial in trials]
-        is_numeric = all(type(value) in (int, float) for value in samples)
-        levels, group = np.unique(samples if is_numeric else list(map(str, samples)), return_inverse=True)
-        x = group.astype(float)
-        labels = {float(index): str(level) for index, level in enumerate(levels)}
-        if is_numeric and len(levels) > 6:
-            # The axis is logarithmic if that spreads the values more evenly.
-            is_log = levels[0] > 0 and _compute_max_gap(np.log(levels)) < _compute_max_gap(levels)
-            x = np.log10(samples) if is_log else np.array(samples, float)
-            labels = {tick: f"{10**tick if is_log else tick:.2g}" for tick in np.linspace(x.min(), x.max(), 4)}
-            group = np.unique(np.searchsorted(np.quantile(x, [1 / 3, 2 / 3]), x), return_inverse=True)[1]
-        groups.append(group)
-        axes.append((x, labels))
-    for name, (x, labels), share in zip(names, axes, _estimate_variance_shares(values, groups), strict=True):
+        factors.append(_build_factor(samples))
+    shares = _estimate_variance_shares(values, [factor.level_indices for factor in factors])
+
+    effects = []
+    for name, (_, x, labels), share in zip(names, factors, shares, strict=True):
         title = f"{name}: " + ("no effect established" if share is None else f"{share:.0%} of the variance")
         series = [(0, x[is_complete], values[is_complete]), (1, x[~is_complete], values[~is_complete])]
         plot = build_chart(title, name, objective, series, has_lines=False, x_labels=labels)

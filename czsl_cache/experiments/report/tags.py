@@ -13,22 +13,36 @@ MIN_COVERAGE = 2
 """In percent. Below it, a curve's precision rests on too few tags to plot."""
 
 
+def _sample_curve(curve: np.ndarray) -> np.ndarray:
+    """Return one point of `curve` [2, points] for each percent of coverage, and its last point."""
+    coverages, _ = curve
+    percentages = [*range(MIN_COVERAGE, 101), np.inf]
+    indices = np.searchsorted(coverages, percentages).clip(max=len(coverages) - 1)
+    return curve[:, np.unique(indices[indices >= 0])]  # An empty curve gives the index -1.
+
+
+def _tabulate_values(values: list[str], counts: np.ndarray) -> list[tuple[str, float | None, float | None, int]]:
+    """Return each value with its precision, recall and label count, by descending label count."""
+    rows = [
+        (value, compute_percentage(hits, tags), compute_percentage(hits, labels), labels)
+        for value, (hits, tags, labels) in zip(values, counts.T.tolist(), strict=True)
+    ]
+    return sorted(rows, key=lambda row: row[-1], reverse=True)
+
+
 def describe_tags(run: Run, split: str) -> TemplateVariables | None:
     """Return None if the run stores no outcomes of tags."""
-    if not (outcomes := load_tag_outcomes(run, split)):
+    outcomes = load_tag_outcomes(run, split)
+    if not outcomes:
         return None
+
+    dataset, _ = run.labels
     series = []
     tables = []
-    for index, (column, (curve, counts)) in enumerate(zip(run.labels[0].columns, outcomes, strict=False)):
-        # One point for each percent of coverage, and the end of the curve.
-        points = np.unique(np.searchsorted(curve[0], np.arange(MIN_COVERAGE, 102)).clip(max=curve.shape[1] - 1))
-        coverages, precisions = curve[:, points[points >= 0]]
+    for index, (column, (curve, counts)) in enumerate(zip(dataset.columns, outcomes, strict=False)):
+        coverages, precisions = _sample_curve(curve)
         series.append((index, coverages, precisions))
-        rows = [
-            (value, compute_percentage(hits, tags), compute_percentage(hits, labels), labels)
-            for value, (hits, tags, labels) in zip(column.values, counts.T.tolist(), strict=True)
-        ]
-        tables.append((column.name, sorted(rows, key=lambda row: -row[3])))
+        tables.append((column.name, _tabulate_values(column.values, counts)))
     return {
         "summary": format_tags({split: run.result.get("tags", {}).get(split)}),
         "plot": build_chart("Precision against coverage", "coverage (%)", "precision (%)", series),
