@@ -175,10 +175,24 @@ def format_cells(rows: Sequence[Row], exact: bool) -> Cells:
     return [header, *body]
 
 
+def _render_table(table: Cells, table_format: str, escape: Callable[[str], str]) -> str:
+    """Return `table` in a format of tabulate that escapes nothing itself. Cells are neither parsed nor aligned."""
+    from tabulate import tabulate
+
+    escaped_rows = []
+    for row in table:
+        escaped_rows.append([escape(str(cell)) for cell in row])
+    header, *body = escaped_rows
+    return tabulate(body, header, table_format, disable_numparse=True, stralign=None) + "\n"
+
+
+def _escape_markdown(text: str) -> str:
+    line = " ".join(text.split())
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", line)
+
+
 def _format_markdown(table: Cells) -> str:
-    lines = [[re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(str(cell).split())) for cell in row] for row in table]
-    lines.insert(1, ["---"] * len(table[0]))
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return _render_table(table, "github", _escape_markdown)
 
 
 _LATEX_ESCAPES = str.maketrans(
@@ -188,10 +202,16 @@ _LATEX_ESCAPES = str.maketrans(
 )
 
 
+def _escape_latex(text: str) -> str:
+    """The escapes of tabulate's own `latex` format omit `|`, `[`, `]`, `±` and line breaks."""
+    return text.translate(_LATEX_ESCAPES)
+
+
 def _format_latex(table: Cells) -> str:
-    header, *body = (" & ".join(str(cell).translate(_LATEX_ESCAPES) for cell in row) + r" \\" for row in table)
-    lines = [rf"\begin{{tabular}}{{{'l' * len(table[0])}}}", r"\hline", header, r"\hline", *body, r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}", ""])
+    header, *body = table
+    if not body:  # Without a row, tabulate declares no columns, which LaTeX rejects.
+        body = [[""] * len(header)]
+    return _render_table([header, *body], "latex_raw", _escape_latex)
 
 
 FORMATS: dict[str, Callable[[Cells], str]] = {"csv": format_csv, "markdown": _format_markdown, "latex": _format_latex}
