@@ -38,7 +38,8 @@ LARGE_IMAGE = (4000, 3000)
 IMAGE_FLOPS = {"ViT-B-32": 8.8e9, "ViT-L-14": 162e9}
 EXIT_AT_FIRST_STEP = (
     "from czsl_cache import cli; import gc, os; gc.set_threshold(cli.GC_THRESHOLD); "
-    "from czsl_cache.training.step import TrainStep; TrainStep.__call__ = lambda *_: os._exit(0); cli.train_main()"
+    "from czsl_cache.training.step import TrainStep; TrainStep.__call__ = lambda *_: os._exit(0); "
+    "cli.main(cli.train.train_head)"
 )
 
 
@@ -57,9 +58,18 @@ def run_in_process[*Arguments, Result](function: Callable[[*Arguments], Result],
         return executor.submit(function, *arguments).result()
 
 
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
+
+
 def format_duration_row(work: str, seconds: float, baseline: float, baseline_name: str, notes: str = "") -> Row:
-    measured, reference = (f"{value:.3g} s" if value < 100 else f"{value:,.0f} s" for value in (seconds, baseline))
-    return Row(work, measured, f"{reference}, {baseline_name}", f"{baseline / seconds:.2f}x", notes)
+    return Row(
+        work,
+        format_seconds(seconds),
+        f"{format_seconds(baseline)}, {baseline_name}",
+        f"{baseline / seconds:.2f}x",
+        notes,
+    )
 
 
 def format_rate_row(work: str, rate: float, baseline: float, baseline_name: str, notes: str = "") -> Row:
@@ -138,7 +148,9 @@ class Suite:
             timed_count = 2 if extrapolate and data != "UT-Zappos" else epoch_count
             seconds, epoch_seconds = measurements.measure_run(self.directory, data, head, timed_count)
             extra_seconds = (epoch_count - timed_count) * epoch_seconds[-1]
-            work = f"`czsl train --head {head}`, {data}, {epoch_count} epochs" + " †" * (timed_count < epoch_count)
+            work = f"`czsl train --head {head}`, {data}, {epoch_count} epochs"
+            if timed_count < epoch_count:
+                work += " †"
             notes = (
                 f"{self.matmul_rate.precision}; epochs and evaluations take {sum(epoch_seconds) + extra_seconds:.1f} s"
             )
@@ -215,7 +227,8 @@ class Suite:
     def measure_iteration(self) -> Iterator[Row]:
         from .iteration import measure_iteration
 
-        (directory := self.directory / "iteration").mkdir(exist_ok=True)
+        directory = self.directory / "iteration"
+        directory.mkdir(exist_ok=True)
         return (format_duration_row(*result) for result in measure_iteration(directory))
 
     def measure_gpu(self) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from cleanlab.rank import get_label_quality_scores
 from czsl_cache import Folders
 from czsl_cache.analysis.audit import assign_folds, audit_columns
 from czsl_cache.api.analysis import open_audit_features
-from czsl_cache.cache.signatures import find_units
+from czsl_cache.cache.signatures import find_group_ids
 from czsl_cache.cli.output import print_result
 from czsl_cache.data.columns import Column
 from czsl_cache.data.schema import UNKNOWN
@@ -87,19 +87,20 @@ def main(
     for index, column in enumerate(columns):
         if not names or column.name in names:
             columns[index], planted[column.name] = plant_errors(column, share, noise, rng)
-    cached = replace(cached, dataset=replace(cached.dataset, named_columns=tuple(columns)))
-    units = find_units(folders.cache, cached.dataset, cached.keys)
+    cached = replace(cached, dataset=replace(cached.dataset, columns=tuple(columns)))
+    group_ids = find_group_ids(folders.cache, cached.dataset, cached.keys)
     start = time.perf_counter()
-    audits = audit_columns(cached, features, units, names)
+    audits = audit_columns(cached, features, group_ids, names)
     seconds = time.perf_counter() - start
     start = time.perf_counter()
     pooled = load_pooled(cached, features)
-    folds = assign_folds(units, cached.keys)
+    folds = assign_folds(group_ids, cached.keys)
     results = []
     for audit in audits:
         rows = planted[audit.column.name]
         rankings = [audit.rows, *rank_with_cleanlab(pooled, audit.column, folds)]
-        own, *peers = (round(100 * np.isin(ranking[: len(rows)], rows).sum() / len(rows), 1) for ranking in rankings)
+        precisions = [100 * np.isin(ranking[: len(rows)], rows).sum() / len(rows) for ranking in rankings]
+        own, *peers = np.round(precisions, 1)
         results.append(
             {"column": audit.column.name, "multi-label": audit.column.is_multi_label, "planted": len(rows)}
             | {"audit": own, "cleanlab's default score": peers[0], "cleanlab's best score": max(peers)}
@@ -109,7 +110,7 @@ def main(
         {"columns": results, "seconds": seconds, "peer_seconds": peer_seconds},
         as_json,
         Table(list(results[0]), [list(result.values()) for result in results]),
-        f"{len(units):,} images, {cached.store.name}: audit {seconds:.1f} s, peer {peer_seconds:.1f} s",
+        f"{len(group_ids):,} images, {cached.store.name}: audit {seconds:.1f} s, peer {peer_seconds:.1f} s",
     )
 
 

@@ -16,7 +16,7 @@ from czsl_cache.artifacts.records import SettingValues
 from czsl_cache.cache.cached_dataset import CachedDataset
 from czsl_cache.cli import options
 from czsl_cache.cli.output import print_result
-from czsl_cache.data.columns import Column, encode_row_pairs
+from czsl_cache.data.columns import Column
 from czsl_cache.data.dataset import SPLITS, TEST, TRAIN, VAL
 from czsl_cache.display.rendering import Table
 from czsl_cache.heads.best import Best
@@ -51,7 +51,7 @@ def _evaluate_logistic(pooled: np.ndarray, column: Column, splits: np.ndarray, s
         tags = (probabilities >= threshold) | (np.arange(len(column.values)) == probabilities.argmax(1)[:, None])
         counter = ColumnCounter(len(column.values), column.is_multi_label)
         mask = splits == scored_split
-        counter.add(probabilities[mask], column.targets[mask], tags[mask], {})
+        counter.add_block(probabilities[mask], column.targets[mask], tags[mask], {})
         return counter.compute_metrics()
 
     fits: dict[float, tuple[np.ndarray, float]] = {}
@@ -72,16 +72,17 @@ def compare_accuracy(recipe: Recipe, split: int, directory: Path) -> Iterator[Re
     cached = open_cached_dataset(recipe, Folders(), select_device())
     dataset = cached.dataset
     joint = _train_columns(recipe, cached, split, directory)
-    alone: dict[str, ColumnMetrics] = {}
-    obj = dataset.columns[0]
+    separate: dict[str, ColumnMetrics] = {}
+    obj = dataset.obj_column
     for column in dataset.columns[1:]:
-        reduced = replace(dataset, attrs=column.values, pair=encode_row_pairs(obj, column), named_columns=(obj, column))
-        alone = _train_columns(recipe, replace(cached, dataset=reduced), split, directory) | alone
+        reduced = replace(dataset, columns=(obj, column))
+        separate = _train_columns(recipe, replace(cached, dataset=reduced), split, directory) | separate
     pooled = load_pooled(cached, Best.features(resolve_cached_settings(cached, Best, recipe.settings)))
     for column in dataset.columns:
         logistic = _evaluate_logistic(pooled, column, dataset.split, split)
-        methods = {"one run": joint[column.name], "own run": alone[column.name], "logistic regression": logistic}
-        for title, key in [("accuracy", "accuracy"), ("F1", "f1")][: 1 + column.is_multi_label]:
+        methods = {"one run": joint[column.name], "own run": separate[column.name], "logistic regression": logistic}
+        keys = {"accuracy": "accuracy", "F1": "f1"} if column.is_multi_label else {"accuracy": "accuracy"}
+        for title, key in keys.items():
             scores = {name: dict(metrics)[key] for name, metrics in methods.items()}
             rounded = {name: round(score, 1) if isinstance(score, float) else None for name, score in scores.items()}
             yield {"column": column.name, "images": logistic["images"], "metric": title, **rounded}

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from czsl_cache.backbones.base import Backbone
+from czsl_cache.backbones.spec import BackboneSpec
 from czsl_cache.backbones.transforms import Preprocess
 from czsl_cache.extraction.encoder import PendingFeatures
 from czsl_cache.runtime.transfers import Download
@@ -17,10 +18,17 @@ from czsl_cache.runtime.transfers import Download
 class DelayBackbone(Backbone):
     name = "delay"
     architecture = None
-    shapes = {"pooled": (512,)}
-    network = torch.nn.Identity()
+    spec = BackboneSpec({"pooled": (512,)})
     preprocess = Preprocess(224, (0, 0, 0), (1, 1, 1), "bicubic", 224)
-    reference = encoder = None  # type: ignore[assignment]
+
+    def get_weights(self) -> dict[str, Tensor]:
+        return {}
+
+    def create_tower(self) -> NoReturn:
+        raise NotImplementedError("`DelayEncoder` replaces the tower.")
+
+    def compute_reference(self, images: Tensor) -> NoReturn:
+        raise NotImplementedError("`DelayEncoder` is not verified.")
 
 
 class DelayEncoder(NamedTuple):

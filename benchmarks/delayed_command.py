@@ -5,6 +5,7 @@ from unittest.mock import patch
 import click
 
 from czsl_cache import cli
+from czsl_cache.cli.scripts import run_czsl
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -22,4 +23,4 @@ def run_delayed_command(rate: float, arguments: tuple[str, ...]) -> int:
 
 
 if __name__ == "__main__":
-    cli.main(run_delayed_command)
+    run_czsl(run_delayed_command)

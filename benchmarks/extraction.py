@@ -99,7 +99,7 @@ def measure_extraction(
         network = clip.network.to(device, dtype)
 
         def encode_with_peer(batch: Tensor) -> Tensor:
-            return network.encode_image(batch.to(device, non_blocking=True).to(dtype)).cpu()  # type: ignore[operator]
+            return network.encode_image(batch.to(device, non_blocking=True).to(dtype)).cpu()
 
         encode_with_peer(torch.zeros(loader.batch_size or 1, 3, *clip.preprocess.shape))
         peer_rate = count / measure_seconds(lambda: list(map(encode_with_peer, loader)), 0, 0)

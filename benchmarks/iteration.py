@@ -76,7 +76,8 @@ def measure_iteration(directory: Path) -> Iterator[tuple[str, float, float, str]
         "one run",
     )
 
-    labels = _prepare_small_dataset(directory := directory / "small")
+    directory = directory / "small"
+    labels = _prepare_small_dataset(directory)
     large_defaults = [f"--set={name}={BestSettings.model_fields[name].default}" for name in Best.small_data_defaults]
     seconds = time_command(directory, "train", "--data", labels, thread_count=1)
     baseline = time_command(directory, "train", "--data", labels, *large_defaults, thread_count=1)

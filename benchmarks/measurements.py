@@ -18,17 +18,17 @@ from czsl_cache.artifacts.records import SettingValues
 from czsl_cache.artifacts.run import Run
 from czsl_cache.backbones.blocks import FrozenLinear
 from czsl_cache.data.dataset import TEST, Dataset
-from czsl_cache.evaluation.scoring import PairScorer
+from czsl_cache.evaluation.scoring import ScoringPass
 from czsl_cache.heads import Head
 from czsl_cache.heads.registry import find_head
 from czsl_cache.heads.ulao import Ulao
 from czsl_cache.metrics.score_file import score_arrays
 from czsl_cache.runtime.device import get_device_name, get_dtype_name, select_device, select_dtype
+from czsl_cache.training.models import create_model
 from czsl_cache.training.sampler import BatchSampler
 from czsl_cache.training.selection import open_cached_dataset, resolve_cached_settings
 from czsl_cache.training.sources import Model
 from czsl_cache.training.step import TrainStep
-from czsl_cache.training.trainer import create_model
 
 from .synthetic import create_random_clip, create_random_resnet, create_schema
 
@@ -124,7 +124,9 @@ def _count_tower_flops(head: Ulao, batch_size: int) -> int:
         head.hints
     ]
     prompts = seen + objs + hinted
-    tokens = 2 * prompts + 2 * attrs + (head.hints == "shortlist") * head.shortlist * batch_size
+    tokens = 2 * prompts + 2 * attrs
+    if head.hints == "shortlist":
+        tokens += head.shortlist * batch_size
     # Eleven blocks have 12 width² weights each. The last has 3 for every token, and 9 for the end tokens only.
     return 4 * 768**2 * ((11 * 12 + 3) * tokens + 9 * prompts)
 
@@ -186,8 +188,8 @@ def measure_open_world(directory: Path) -> tuple[int, int]:
     model, dataset = _create_model(directory, "C-GQA", "ulao", {})
     del model.head.tower._blocks[:-1]
     model_bytes = get_peak_bytes()
-    candidates = dataset.get_candidates(TEST, "open")
-    PairScorer.create(model.head, dataset, model.source.load_features, candidates).compute_outcomes(TEST)
+    test = ScoringPass.run(model.head, dataset, TEST, model.source.load_features, keep_outputs=False)
+    test.score_open_world().compute_outcomes()
     return model_bytes, get_peak_bytes()
 
 

@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -17,12 +18,13 @@ from czsl_cache.artifacts.run import Run
 from czsl_cache.cache.cached_dataset import CachedDataset
 from czsl_cache.cli import options
 from czsl_cache.cli.output import print_result
-from czsl_cache.data.dataset import TRAIN, VAL, Dataset, Row
+from czsl_cache.data.columns import Column
+from czsl_cache.data.dataset import TRAIN, VAL
 from czsl_cache.display.rendering import Table
 from czsl_cache.evaluation.scoring import create_feature_loader, split_rows
 from czsl_cache.heads.prompts import TEMPLATE, fill_template
 from czsl_cache.inference.candidates import read_candidates
-from czsl_cache.inference.new_words import NEW_WORD_BIAS, POOLED_KEY, NewWordScorer
+from czsl_cache.inference.new_words import NEW_WORD_BIAS, POOLED_KEY, NewWordTagger
 from czsl_cache.runtime.device import select_device
 from czsl_cache.runtime.logging import logger
 from czsl_cache.tagging.model import TagModel
@@ -37,9 +39,12 @@ METRICS = ("new word", "other words", "new pair", "other pairs")
 
 def train_on_rows(recipe: Recipe, cached: CachedDataset, rows: np.ndarray, run_directory: Path) -> Run:
     """Train on `rows`, with a vocabulary of only their words."""
-    dataset = cached.dataset
-    labels = [Row(dataset.images[row], *dataset.names(dataset.pair[row]), dataset.split[row]) for row in rows]
-    subset = Dataset.from_rows(dataset.name, dataset.source, dataset.roots, labels)
+    subset = cached.dataset.select_rows(rows)
+    columns = [
+        Column.from_labels(column.name, [column.values[index] for index in column.single_targets])
+        for column in (subset.obj_column, subset.attr_column)
+    ]
+    subset = replace(subset, columns=tuple(columns), listed={}, groups=None, group_column=None, published=False)
     subset_cache = CachedDataset(subset, cached.keys[rows], cached.store, cached.device)
     train_recipe(recipe, subset_cache, run_directory.parent, run_directory, TrainOptions(test=False))
     return Run.read(run_directory)
@@ -49,7 +54,9 @@ def predict_pairs(run: Run, cached: CachedDataset) -> Iterator[tuple[str, np.nda
     """Yield each method's name and its (attr, obj) for every val image, among val's closed-world pairs."""
     dataset = cached.dataset
     head = restore_run(run, cached.cache_directory, cached.device)[1]
-    candidates = read_candidates(map(dataset.names, dataset.get_candidates(VAL, "closed")), head.vocabulary, True)
+    candidates = read_candidates(
+        map(dataset.vocabulary.names, dataset.get_candidates(VAL, "closed")), head.vocabulary, True
+    )
     names = np.array(list(map(candidates.names, candidates.pairs)))
     tower = head.context.text_encoder
     blocks = list(map(create_feature_loader(cached, head), split_rows(dataset.get_rows(VAL), 512)))
@@ -57,7 +64,7 @@ def predict_pairs(run: Run, cached: CachedDataset) -> Iterator[tuple[str, np.nda
     assert tower is not None
     texts = tower.encode_texts([fill_template(TEMPLATE, *pair) for pair in names])
     yield "zero-shot", names[torch.cat([(x[POOLED_KEY] @ texts.T).argmax(1) for x in blocks]).cpu().numpy()]
-    scorer = NewWordScorer(head, TagModel.read(run), candidates)
+    scorer = NewWordTagger(head, TagModel.read(run), candidates)
     for bias in (-1e4, *BIASES):
         scorer.new_word_bias = bias
         indices = torch.cat([scorer(features).pairs.argmax(1) for features in blocks]).cpu().numpy()
@@ -83,7 +90,7 @@ def main(
     train_rows = np.random.default_rng(0).permutation(dataset.get_rows(TRAIN))[:train_row_count]
     rows = np.concatenate([train_rows, val_rows])
     accuracies = defaultdict[tuple[str, str], list[list[float]]](list)
-    expected = np.array(list(map(dataset.names, dataset.pair[val_rows])))
+    expected = np.array(list(map(dataset.vocabulary.names, dataset.pair[val_rows])))
     for axis, (column, words) in enumerate(zip(("attr", "obj"), dataset.encoding.decode(dataset.pair), strict=True)):
         for word in np.argsort(-np.bincount(words[val_rows]), kind="stable")[:word_count]:
             is_new = words[val_rows] == word

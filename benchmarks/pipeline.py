@@ -28,7 +28,7 @@ class PipelineRates(NamedTuple):
 
 def _decode_file(path: str) -> None:
     preprocess = DelayBackbone.preprocess
-    preprocess.view(preprocess.open(read_image_bytes(path)), "crop", "")
+    preprocess.render_view(preprocess.decode_image(read_image_bytes(path)), "crop", "")
 
 
 def _measure_decoding(dataset: Dataset) -> float:

@@ -38,7 +38,7 @@ def main(run_directory: Path, top: int, as_json: bool) -> None:
     for name, search.parser in parsers.items():
         precisions = np.zeros(len(pairs))
         for index, pair in enumerate(pairs.tolist()):
-            ranking = search.search(" ".join(map(format_prompt_label, dataset.names(pair))), len(dataset))
+            ranking = search.search(" ".join(map(format_prompt_label, dataset.vocabulary.names(pair))), len(dataset))
             found = [val_pairs[result["image"]] for result in ranking if result["image"] in val_pairs][:top]
             precisions[index] = 100 * found.count(pair) / top
         subsets = {"all": precisions, "seen": precisions[is_seen], "unseen": precisions[~is_seen]}

@@ -65,13 +65,12 @@ def list_image_paths(run_directory: Path, split: str, max_count: int | None) -> 
     """Return evenly spaced files of the run's `split`. The imports are local, to keep them out of the measurements."""
     from czsl_cache.artifacts.run import load_finished_runs
     from czsl_cache.data.dataset import SPLITS
-    from czsl_cache.images.reader import Locator
 
-    dataset = load_finished_runs(run_directory)[0].labels[0]
+    dataset = load_finished_runs(run_directory)[0].labels.dataset
     names = dataset.images[dataset.get_all_rows(SPLITS.index(split))]
-    locator = Locator(dataset.roots)
+    reader = dataset.create_image_reader()
     step = max(1, len(names) // (max_count or len(names) or 1))
-    return [path for name in names[::step][:max_count] if (path := locator.find(name))]
+    return [path for name in names[::step][:max_count] if (path := reader.find_path(name))]
 
 
 def get_labels(result: Any) -> dict[str, object]:

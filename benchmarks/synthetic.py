@@ -17,8 +17,8 @@ from czsl_cache.cache.labelled import load_indexed_dataset
 from czsl_cache.cache.manifest import ImageIndex, update_manifest
 from czsl_cache.cache.shards import collect_keys
 from czsl_cache.cache.store import Feature, Store, list_stores
-from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import SPLITS, Dataset
+from czsl_cache.data.loading import load_dataset
 from czsl_cache.data.schema import LabelSchema
 from czsl_cache.data.shapes import draw_image
 from czsl_cache.storage.tables import write_csv
@@ -109,13 +109,13 @@ def prepare_features(directory: Path, dataset_name: str, head: str) -> None:
         keys = np.concatenate(list(map(np.resize, split_keys, DATASET_SIZES[dataset_name].split_sizes)))
         _write_dataset(directory, dataset_name, keys)
     uses_clip = head != "scd"
-    store = next((store for store in list_stores(directory / "cache") if store.has_text == uses_clip), None)
+    store = next((store for store in list_stores(directory / "cache") if store.spec.has_text_tower == uses_clip), None)
     store = store or Store.create_for_backbone(
         directory / "cache", create_random_clip("ViT-L-14") if uses_clip else create_random_resnet()
     )
     for feature in HEAD_FEATURES[head][: 1 if is_large else None]:
         missing_keys = np.setdiff1d(distinct_keys, collect_keys(store.open_shards(feature)))
-        values = torch.randn(1024, *store.shapes[feature.kind]).half().numpy()
+        values = torch.randn(1024, *store.spec.shapes[feature.kind]).half().numpy()
         for start in range(0, len(missing_keys), len(values)):
             shard_keys = missing_keys[start : start + len(values)]
             store.add_rows(feature, shard_keys, values[: len(shard_keys)], "synthetic", "float16")
@@ -127,10 +127,12 @@ def write_catalogue(directory: Path, row_count: int) -> None:
     rows = [["Photo", "Product", *CATALOGUE_COLUMNS]]
     for index in range(row_count):
         if index % 3 == 0:
-            obj, material, height, closure = (rng.permutation(values).tolist() for values in CATALOGUE_COLUMNS.values())
-            labels = [obj[0], material[0], height[0] * (rng.random() < 0.7), ";".join(closure[: rng.integers(1, 4)])]
+            obj, material, height, closure = [rng.permutation(values).tolist() for values in CATALOGUE_COLUMNS.values()]
+            height_cell = height[0] if rng.random() < 0.7 else ""
+            labels = [obj[0], material[0], height_cell, ";".join(closure[: rng.integers(1, 4)])]
         rows.append([f"p{index}", str(index // 3), *labels])
-        (path := directory / "images" / str(index // 1000) / f"p{index}.png").parent.mkdir(parents=True, exist_ok=True)
+        path = directory / "images" / str(index // 1000) / f"p{index}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(path)
     write_csv(directory / "catalogue.csv", rows)
 
@@ -144,7 +146,7 @@ def cache_random_features(description: Path, backbone_name: str, folders: Folder
     for feature in get_required_features([backbone], ["best"])[0]:
         for start in range(0, len(dataset), 4096):
             keys = image_index.keys[start : start + 4096]
-            values = torch.randn(len(keys), *store.shapes[feature.kind]).half().numpy()
+            values = torch.randn(len(keys), *store.spec.shapes[feature.kind]).half().numpy()
             store.add_rows(feature, keys, values, "synthetic", "float16")
 
 
@@ -155,7 +157,8 @@ def create_jpeg_dataset(directory: Path, size: tuple[int, int], count: int) -> D
     for _ in range(4):
         pixels = np.asarray(draw_image("striped", "star", rng).resize(size))
         pixels = (pixels + rng.integers(-10, 11, (*size[::-1], 1), np.int16)).clip(0, 255).astype(np.uint8)
-        Image.fromarray(pixels).save(buffer := io.BytesIO(), "JPEG", quality=90)
+        buffer = io.BytesIO()
+        Image.fromarray(pixels).save(buffer, "JPEG", quality=90)
         contents.append(buffer.getvalue())
     write_csv(
         directory / "labels.csv", [("image", "attr", "obj"), *((f"{i}.jpg", "red", "star") for i in range(count))]

@@ -7,27 +7,31 @@ from .directories import Folders
 from .errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from .api.analysis import audit, load_search
-    from .api.datasets import init_data
-    from .api.features import extract, read_features
+    from .api.analysis import audit, load_search, search
+    from .api.datasets import get_data, init_data, split_data
+    from .api.features import extract, import_embeddings, read_features
+    from .api.maintenance import list_cache, remove_cache, verify_cache
     from .api.runs import evaluate
-    from .api.serving import export, load_run
-    from .api.summaries import check_data, compare, report
-    from .api.training import sweep, train
+    from .api.serving import export, load_run, predict
+    from .api.summaries import check_data, compare, list_runs, report, score
+    from .api.training import list_settings, reproduce, sweep, train
 
 __all__ = [
     "Folders", "RunError", "UserError",
-    "audit", "check_data", "compare", "evaluate", "export", "extract", "init_data", "load_run", "load_search",
-    "read_features", "report", "sweep", "train",
+    "audit", "check_data", "compare", "evaluate", "export", "extract", "get_data", "import_embeddings", "init_data",
+    "list_cache", "list_runs", "list_settings", "load_run", "load_search", "predict", "read_features", "remove_cache",
+    "report", "reproduce", "score", "search", "split_data", "sweep", "train", "verify_cache",
 ]  # fmt: skip
+
 _FUNCTIONS_BY_MODULE = {
-    "summaries": ("check_data", "compare", "report"),
-    "features": ("extract", "read_features"),
-    "training": ("train", "sweep"),
+    "analysis": ("audit", "load_search", "search"),
+    "datasets": ("get_data", "init_data", "split_data"),
+    "features": ("extract", "import_embeddings", "read_features"),
+    "maintenance": ("list_cache", "remove_cache", "verify_cache"),
     "runs": ("evaluate",),
-    "serving": ("export", "load_run"),
-    "datasets": ("init_data",),
-    "analysis": ("audit", "load_search"),
+    "serving": ("export", "load_run", "predict"),
+    "summaries": ("check_data", "compare", "list_runs", "report", "score"),
+    "training": ("list_settings", "reproduce", "sweep", "train"),
 }
 
 

@@ -1,3 +1,3 @@
-from .cli import main
+from .cli.scripts import run_czsl
 
-main()
+run_czsl()

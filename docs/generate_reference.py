@@ -76,7 +76,7 @@ def describe_heads() -> Iterator[str]:
                 [f"`{name}`", f"`{json.dumps(field.default)}`", ", ".join(constraints), field.description or ""]
             )
         yield f"### {head_name}"
-        scoring_names = "`, `".join(sorted(head.get_scoring_settings()))
+        scoring_names = "`, `".join(sorted(head.get_spec().scoring_settings))
         yield f"Default backbone: `{head.backbone}`. Scoring settings: `{scoring_names}`."
         if overrides := " ".join(f"{name}={value}" for name, value in head.small_data_defaults.items()):
             yield f"Defaults for up to {SMALL_TRAIN_SIZE} training images, unless one of these is set: `{overrides}`."
@@ -109,7 +109,8 @@ def describe_functions() -> Iterator[str]:
         "`compare` and `check_data` are dicts that a notebook shows as tables."
     )
     for name in czsl_cache.__all__:
-        if inspect.isfunction(member := getattr(czsl_cache, name)):
+        member = getattr(czsl_cache, name)
+        if inspect.isfunction(member):
             yield from describe_function(name, member)
     yield from describe_function("Predictor.predict", Predictor.predict)
     yield from describe_function("Predictor.iterate_predictions", Predictor.iterate_predictions)

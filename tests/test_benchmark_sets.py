@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from czsl_cache.data.catalog import load_dataset
 from helpers import FAST_SETTINGS, format_set_options, read_rows
 
 from czsl_cache import UserError
-from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import SPLITS, TRAIN
 from czsl_cache.data.downloads import benchmarks
 from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY

@@ -7,6 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from czsl_cache.data.catalog import load_dataset
 from helpers import FAST_SETTINGS, format_set_options, join_process, read_rows, start_process, write_rows
 from PIL import Image
 
@@ -14,7 +15,6 @@ import czsl_cache
 from czsl_cache import Folders
 from czsl_cache.cache import manifest, reader
 from czsl_cache.cache.store import Feature, list_stores
-from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import Dataset, Row
 from czsl_cache.images.decoding import compute_content_key
 from czsl_cache.storage.documents import read_json, write_json

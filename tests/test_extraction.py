@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from czsl_cache.data.catalog import load_dataset
 from helpers import FAST_SETTINGS, format_set_options, join_process, read_rows, start_process, wait_until, write_rows
 from PIL import Image
 
@@ -23,7 +24,6 @@ from czsl_cache.cache import manifest, signatures
 from czsl_cache.cache.shards import get_row_count
 from czsl_cache.cache.signatures import load_signatures
 from czsl_cache.cache.store import Feature, Store
-from czsl_cache.data.catalog import load_dataset
 from czsl_cache.extraction import decoder, loader, pipeline, writer
 from czsl_cache.extraction.encoder import PixelEncoder
 from czsl_cache.extraction.pipeline import extract_features

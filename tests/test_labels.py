@@ -3,12 +3,12 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from czsl_cache.data.catalog import load_dataset
 from helpers import write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
 from czsl_cache import UserError
-from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import TEST, TRAIN, VAL
 from czsl_cache.data.readers.encoding import decode_text
 from czsl_cache.data.readers.table import read_table

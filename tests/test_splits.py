@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from czsl_cache.data.catalog import load_dataset
 from helpers import FAST_SETTINGS, format_set_options, read_rows, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,6 @@ from PIL import Image, ImageDraw
 from czsl_cache import Folders, UserError
 from czsl_cache.cache.checking import check_data
 from czsl_cache.cache.labelled import load_labelled_keys, make_grouped_folds
-from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset, Row
 from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
 from czsl_cache.data.splits import complete_split, group_rows, make_folds

@@ -14,7 +14,7 @@ from ..cache.cached_dataset import CachedDataset
 from ..cache.store import Feature
 from ..data.columns import Column
 from ..data.schema import UNKNOWN
-from ..data.splits import hash_texts
+from ..data.splits.groups import hash_texts
 from ..errors import UserError
 from ..runtime.logging import logger, track_progress
 from .label_model import LabelModel

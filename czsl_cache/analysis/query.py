@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from ..data.schema import ColumnSchema
+from ..data.schema import OBJ_COLUMN, ColumnSchema
 from ..text import normalize_label
 
 _STOP_WORDS = frozenset(["a", "an", "the", "and", "or", "of", "in", "for", "with", "made", "photo", "image", "picture"])
@@ -14,7 +14,6 @@ _NEGATIONS = frozenset(["no", "non", "not", "without"])
 _PLURAL_ENDINGS = [("s", ""), ("ies", "y"), ("ves", "f"), ("ves", "fe"), ("men", "man"), ("children", "child")]
 _PLURAL_ENDINGS += [(f"{ending}es", ending) for ending in ("s", "x", "z", "ch", "sh", "o")]
 _MIN_PLURAL_LENGTH = 4
-_OBJECT_COLUMN = 0
 _WORD_SEPARATOR = re.compile(r"['\u2019]s\b|[\s!-/:-@\[-`{-~\u2010-\u2027]+")
 _SEGMENT_SEPARATOR = re.compile(r"[./>|&,:]| and ")
 
@@ -150,7 +149,7 @@ class QueryParser:
             if any(is_exact) and not all(is_exact):  # Both `Flat` and `Flats`.
                 entries = [entry for entry in entries if entry.words == word_set]
 
-            is_attribute = column != _OBJECT_COLUMN
+            is_attribute = column != OBJ_COLUMN
             is_full_label = any(entry.is_full_label for entry in entries)
             if is_attribute and is_full_label:
                 entries = [entry for entry in entries if entry.is_full_label]

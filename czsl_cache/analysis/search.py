@@ -50,7 +50,7 @@ class ImageSearch:
         self._has_pooled_input = any(feature.kind == "pooled" for feature in head_class.features(settings))
         self._index = load_search_index(run, cached, lambda: load_final_model(run, cached.device, trust_code))
         self._columns = TagModel.read(run).columns
-        labels = run.labels[0]
+        labels = run.labels.dataset
         self._offsets = np.cumsum([0, *(len(column.values) for column in self._columns)])
         rows = slice(None) if (run.directory / REFIT_FILE).exists() else labels.get_all_rows(TRAIN)
         trained = [np.flatnonzero(column.count_values(rows)).tolist() for column in labels.columns]
@@ -108,7 +108,8 @@ class ImageSearch:
         return Predictor(self._run, self._cached.device, self._cached.cache_directory, self._trust_code)
 
     def _encode_image(self, image: ImageSource) -> Tensor:
-        if len(embeddings := self._predictor.embed_images(image)) != 1:
+        embeddings = self._predictor.embed_images(image)
+        if len(embeddings) != 1:
             raise UserError(f"A query is one text or one image; got {len(embeddings):,} images.")
         return embeddings[0]
 
@@ -138,7 +139,8 @@ class ImageSearch:
         log_probability = torch.stack(list(map(self._compute_log_probability, terms))).sum(0) if terms else None
         if log_probability is not None and not unknown_words:
             return log_probability.exp(), "head", terms
-        if (encoder := self._text_encoder) is None:
+        encoder = self._text_encoder
+        if encoder is None:
             labels = [format_prompt_label(value) for column in self._columns for value in column.values]
             closest = get_close_matches(unknown_words[0], labels, n=3, cutoff=0.3) or labels[:3]
             raise UserError(
@@ -153,7 +155,7 @@ class ImageSearch:
     def _format_term(self, term: Term) -> str:
         column = self._columns[term.column]
         values = " | ".join(column.values[value] for value in sorted(term.values))
-        return f"{column.name}: {'not ' * term.is_negated}{values}"
+        return f"{column.name}: not {values}" if term.is_negated else f"{column.name}: {values}"
 
 
 def _is_image_path(query: str) -> bool:

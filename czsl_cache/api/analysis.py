@@ -7,18 +7,18 @@ import torch
 
 from ..analysis.audit import Suspect, audit_columns, rank_suspects
 from ..analysis.audit_page import DEFAULT_CARD_COUNT, render_audit_page
-from ..analysis.search import ImageSearch
+from ..analysis.search import ImageSearch, SearchResult
 from ..artifacts.loading import open_run_store
 from ..artifacts.recipe import Recipe
-from ..artifacts.records import SettingValues
 from ..artifacts.run import load_finished_runs
 from ..cache.cached_dataset import CachedDataset
 from ..cache.labelled import load_readable_rows
-from ..cache.signatures import find_units
+from ..cache.signatures import find_group_ids
 from ..cache.store import Feature
 from ..directories import Folders
 from ..errors import NotCachedError, UserError, create_unknown_name_error, format_parameter
-from ..heads.best import Best
+from ..heads.registry import DEFAULT_HEAD, find_head, list_probe_settings
+from ..inference.inputs import ImageSource
 from ..runtime.device import select_device
 from ..runtime.logging import logger
 from ..storage.outputs import OutputFile
@@ -27,28 +27,22 @@ from ..text import normalize_label
 from ..training.selection import resolve_cached_settings, select_store
 from .arguments import PathLike, convert_names, validate_integer
 
-_AUDIT_SETTINGS: list[SettingValues] = [
-    {},
-    {"views": ["crop"]},
-    *({**Best.pooled_only, "views": [view]} for view in ("crop", "aspect")),
-]
-"""The audit reads the inputs of `best` under the first of these settings whose features are all cached."""
-
 
 def open_audit_features(
     data: PathLike, backbone: PathLike | None, folders: Folders, device: torch.device
 ) -> tuple[CachedDataset, set[Feature]]:
     """Return all readable rows of `data` joined to the store that `train` would select, and the features to read."""
     dataset, keys, _ = load_readable_rows(str(data), folders)
+    head_class = find_head(DEFAULT_HEAD)
     errors = []
-    for settings in ({"best_patch": False} | changes for changes in _AUDIT_SETTINGS):
+    for settings in list_probe_settings():
         recipe = Recipe(backbone=str(backbone) if backbone else None, settings=settings)
         try:
-            cached = select_store(Best, recipe, dataset, keys, folders, device)
+            cached = select_store(head_class, recipe, dataset, keys, folders, device)
         except NotCachedError as error:
             errors.append(error)
         else:
-            return cached, Best.features(resolve_cached_settings(cached, Best, settings))
+            return cached, head_class.features(resolve_cached_settings(cached, head_class, settings))
     raise errors[0]
 
 
@@ -97,11 +91,12 @@ def audit(
             raise create_unknown_name_error("column", name, available.values())
         names.append(available[normalize_label(name)])
     sources = [dataset.source, cached.store.id, *(names or available.values())]
-    if output := OutputFile(Path(out), "an audit", sources, overwrite) if out else None:
+    output = OutputFile(Path(out), "an audit", sources, overwrite) if out else None
+    if output:
         output.check()
     feature_names = ", ".join(sorted(map(str, features)))
     logger.info(f"Auditing {len(dataset):,} images of {dataset.name} with {cached.store.name} ({feature_names})")
-    audits = audit_columns(cached, features, find_units(folders.cache, dataset, cached.keys), names)
+    audits = audit_columns(cached, features, find_group_ids(folders.cache, dataset, cached.keys), names)
     ranked = rank_suspects(audits, dataset.images, top)
     suspects = [suspect for _, suspect in ranked]
     if output and output.path.suffix.lower() == ".csv":
@@ -143,7 +138,38 @@ def load_search(
     finished_run = load_finished_runs(Path(run))[0]
     dataset, keys, _ = load_readable_rows(str(data), folders)
     store = open_run_store(finished_run, dataset, folders.cache, trust_code)
-    search = ImageSearch(finished_run, CachedDataset(dataset, keys, store, select_device(device)), trust_code)
+    image_search = ImageSearch(finished_run, CachedDataset(dataset, keys, store, select_device(device)), trust_code)
     if preload:
-        search.load_towers()
-    return search
+        image_search.load_towers()
+    return image_search
+
+
+def search(
+    run: PathLike,
+    query: ImageSource,
+    data: PathLike,
+    *,
+    top: int = 10,
+    device: str | None = None,
+    trust_code: bool = False,
+    folders: Folders | None = None,
+) -> list[SearchResult]:
+    """Rank a data set's cached images for one query. For several, `load_search` is faster.
+
+    Args:
+        run: The directory of a finished run. Of several seeds, the first is loaded.
+        query: A text, or one image in any form that `predict` accepts.
+        data: The name or path of the data set to search, in all its splits.
+        top: The maximum number of results.
+        device: A torch device such as `cpu` or `cuda:1`. By default, the fastest available.
+        trust_code: Execute code in the run that this user has not trusted before.
+        folders: The data, cache and runs directories. By default, `Folders()`.
+
+    Returns:
+        The document of `czsl search --json`: each result's `image`, `score` and `method`, best first.
+
+    Raises:
+        UserError: As for `load_search`, or the query is invalid.
+    """
+    image_search = load_search(run, data, preload=False, device=device, trust_code=trust_code, folders=folders)
+    return image_search.search(query, top)

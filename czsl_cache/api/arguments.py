@@ -12,6 +12,8 @@ WORLDS = ("closed", "open")
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 RESAMPLING_UNITS = ("images", "pairs")
 TOPK_RANGE = (1, 100)
+SHARE_RANGE = (0.01, 0.3)
+TABLE_FORMATS = ("table", "csv", "markdown", "latex")
 SAMPLES_RANGE = (100, 100_000)
 
 

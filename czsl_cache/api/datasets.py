@@ -1,16 +1,96 @@
-"""Describing a user's labels as a data set. Importing this module does not import torch."""
+"""Downloading, describing and splitting data sets. Importing this module does not import torch."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
+from ..data.check import DatasetSummary, summarize_dataset
 from ..data.description import Description, format_relative_path
 from ..data.initialization import InitResult, write_description
 from ..data.readers.guessing import create_columns_error
 from ..data.readers.pattern import get_attr_fields
+from ..data.splits.generation import DEFAULT_SHARE, describe_grouping
+from ..data.splits.writer import write_split_table
+from ..directories import Folders
 from ..display.datasets import format_data_init
 from ..display.rendering import attach_formatter
 from ..errors import UserError, format_parameter
-from .arguments import PathLike, convert_names
+from .arguments import SHARE_RANGE, PathLike, convert_names, validate_integer
+
+
+class DownloadResult(DatasetSummary):
+    directory: str
+    """The directory to which the image names are relative."""
+
+
+class SplitResult(DatasetSummary):
+    files: list[str]
+    """The written table and, for a description, the new description."""
+    grouping: str
+    """Which rows were kept in one split."""
+
+
+def get_data(
+    name: str, *, archives: PathLike | Sequence[PathLike] = (), folders: Folders | None = None
+) -> DownloadResult:
+    """Download and unpack a benchmark, or generate `shapes`. An existing data set is not modified.
+
+    Args:
+        name: `mitstates`, `utzappos`, `cgqa` or `shapes`.
+        archives: The paths or URLs of archives to use instead of the default addresses.
+        folders: The data, cache and runs directories. By default, `Folders()`.
+
+    Returns:
+        The document of `czsl data get --json`: the `directory`, and the counts of `images` and `pairs` by split.
+
+    Raises:
+        UserError: The name is unknown, a download fails, or the archives do not hold the benchmark.
+    """
+    from ..data.downloads.benchmarks import get_dataset
+
+    dataset = get_dataset(name, (folders or Folders()).data, convert_names(archives))
+    return {**summarize_dataset(dataset), "directory": str(dataset.roots[0])}
+
+
+def split_data(
+    data: PathLike,
+    out: PathLike,
+    *,
+    group: str | None = None,
+    seed: int = 0,
+    share: float | None = None,
+    overwrite: bool = False,
+    folders: Folders | None = None,
+) -> SplitResult:
+    """Write a copy of a table with a generated split in a column `set`.
+
+    Args:
+        data: A labels CSV or a dataset.toml.
+        out: The CSV file to write. For a dataset.toml, a description of it is written beside it.
+        group: The column whose equal values stay in one split, or `none`. By default, the data set's own.
+        seed: The random seed.
+        share: The fraction of pairs that is unseen in val and in test, from 0.01 to 0.3. By default, 0.12.
+        overwrite: Replace an `out` that has another split.
+        folders: The data, cache and runs directories. By default, `Folders()`.
+
+    Returns:
+        The document of `czsl data split --json`: the written `files`, and the counts of `images` and `pairs` by split.
+
+    Raises:
+        UserError: An argument or the table is invalid, it has too few pairs, or `out` has other content.
+        RunError: `out` cannot be written.
+    """
+    from ..cache.labelled import split_dataset
+
+    seed = validate_integer("seed", seed, 0)
+    min_share, max_share = SHARE_RANGE
+    share = DEFAULT_SHARE if share is None else share
+    if not min_share <= share <= max_share:
+        raise UserError(f"{format_parameter('share')} must be from {min_share} to {max_share}; got {share}.")
+    assign_splits = partial(split_dataset, (folders or Folders()).cache, seed=seed, share=share)
+    dataset = write_split_table(Path(data), Path(out), group, assign_splits, overwrite)
+    files = [str(out), dataset.source] if dataset.has_description_file else [str(out)]
+    return {**summarize_dataset(dataset), "files": files, "grouping": describe_grouping(dataset)}
 
 
 def init_data(

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 
 from ..backbones.registry import canonicalize_name, load_backbone
+from ..cache import importing
 from ..cache.cached_dataset import CachedDataset, format_extraction_hint
+from ..cache.importing import ImportResult
 from ..cache.labelled import load_labelled_keys
 from ..cache.store import Feature, list_stores
-from ..data.catalog import load_dataset
 from ..data.dataset import SPLITS
+from ..data.loading import load_dataset
 from ..directories import Folders
 from ..errors import NotCachedError
 from ..extraction.pipeline import ExtractionResult, extract_features
+from ..extraction.planner import Rank
 from ..runtime.device import select_device
 from ..training.requirements import get_default_backbones, get_required_features
 from .arguments import PRECISIONS, PathLike, convert_names, validate_choice
@@ -55,7 +59,9 @@ def extract(
     names = convert_names(backbone) or get_default_backbones(requirements)
     backbones = [load_backbone(name) for name in dict.fromkeys(names)]
     requests = list(zip(backbones, get_required_features(backbones, requirements), strict=True))
-    return extract_features(dataset, requests, folders.cache, torch_device, precision, skip_unreadable)
+    return extract_features(
+        dataset, requests, folders.cache, torch_device, precision, skip_unreadable, rank=Rank.read_environment()
+    )
 
 
 def read_features(
@@ -94,3 +100,23 @@ def read_features(
             }
     hint = format_extraction_hint(dataset, str(backbone), features[:1], folders.cache)
     raise NotCachedError(f"Not every image of {dataset.name} has {features[0]} from {name}. {hint}")
+
+
+def import_embeddings(file: PathLike, data: PathLike, backbone: str, *, folders: Folders | None = None) -> ImportResult:
+    """Store embeddings that another program computed.
+
+    Args:
+        file: A .npz file with the arrays `image` (the names as in the labels) and `pooled` [N, D].
+        data: A data set's name or path. No image files are needed.
+        backbone: The model that computed the embeddings.
+        folders: The data, cache and runs directories. By default, `Folders()`.
+
+    Returns:
+        The document of `czsl cache import --json`: the `backbone`, its store's `folder`, and the number of `images`.
+
+    Raises:
+        UserError: The file is invalid, lacks an image, or has embeddings of another size than the backbone's.
+        RunError: The cache cannot be written.
+    """
+    folders = folders or Folders()
+    return importing.import_embeddings(Path(file), load_dataset(data, folders.data), backbone, folders.cache)

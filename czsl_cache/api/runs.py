@@ -56,8 +56,16 @@ def evaluate(
     world = validate_choice("world", world, WORLDS)
     topk = validate_integer("topk", topk, *TOPK_RANGE)
     result = evaluate_runs(
-        Path(run), folders or Folders(), select_device(device), data=None if data is None else str(data), split=split,
-        world=world, topk=topk, settings=dict(settings or {}), scores=convert_path(scores), overwrite=overwrite,
+        Path(run),
+        folders or Folders(),
+        select_device(device),
+        data=None if data is None else str(data),
+        split=split,
+        world=world,
+        topk=topk,
+        settings=dict(settings or {}),
+        scores=convert_path(scores),
+        overwrite=overwrite,
         trust_code=trust_code,
-    )  # fmt: skip
+    )
     return attach_formatter(result, format_run_evaluation)

@@ -1,13 +1,21 @@
 """Loading a finished run for prediction, and exporting it."""
 
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from ..artifacts.run import load_finished_runs
 from ..directories import Folders
+from ..errors import format_parameter
+from ..inference.candidates import Pairs
 from ..inference.export.writer import ExportResult, export_run
+from ..inference.predictions import ImagePrediction
 from ..inference.predictor import Predictor
-from ..runtime.device import select_device
-from .arguments import PathLike
+from ..inference.tables import PredictionTable, open_prediction_csv
+from ..runtime.device import retain_freed_memory, select_device
+from ..runtime.logging import logger
+from ..storage.outputs import OutputFile
+from .arguments import PathLike, convert_names
 
 
 def load_run(
@@ -58,3 +66,83 @@ def export(
     """
     cache_directory = (folders or Folders()).cache
     return export_run(load_finished_runs(Path(run))[0], Path(out), cache_directory, target_precision, overwrite)
+
+
+def predict(
+    run: PathLike,
+    images: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike | None = None,
+    on_result: Callable[[ImagePrediction], None] | None = None,
+    top: int = 3,
+    pairs: Pairs | None = None,
+    min_probability: float = 0.0,
+    bias: float | None = None,
+    skip_unreadable: bool = False,
+    target_precision: float | None = None,
+    tag_novel: bool = False,
+    overwrite: bool = False,
+    trust_code: bool = False,
+    device: str | None = None,
+    folders: Folders | None = None,
+) -> list[ImagePrediction]:
+    """Label image files once, as `czsl predict` does. To keep a run loaded, use `load_run`.
+
+    `top`, `pairs`, `min_probability`, `bias`, `skip_unreadable`, `target_precision` and `tag_novel` are as for
+    `Predictor.predict`.
+
+    Args:
+        run: The directory of a run. Of several seeds, the first is loaded.
+        images: Image files and directories, or .npz files of embeddings.
+        out: A CSV file to write.
+        on_result: Receives each result as it is computed, instead of the returned list, so that memory is constant.
+        overwrite: Replace an `out` that this call cannot reproduce.
+        trust_code: Execute code in the run that this user has not trusted before.
+        device: A torch device such as `cpu` or `cuda:1`. By default, the fastest available.
+        folders: The data, cache and runs directories. By default, `Folders()`.
+
+    Returns:
+        The document of `czsl predict --json`, with a result for each image. With `on_result`, an empty list.
+
+    Raises:
+        UserError: As for `load_run` and `Predictor.predict`, or `out` has other content.
+        RunError: `out` cannot be written.
+    """
+    paths = [Path(image) for image in convert_names(images)]
+    output = OutputFile(Path(out), "predictions", [Path(run), *paths], overwrite) if out else None
+    if output:
+        output.check()
+    predictor = load_run(run, device=device, trust_code=trust_code, folders=folders)
+    iterator = predictor.iterate_predictions(
+        paths,
+        top,
+        pairs,
+        min_probability,
+        bias,
+        skip_unreadable,
+        target_precision=target_precision,
+        tag_novel=tag_novel,
+        show_progress=True,
+    )
+    retain_freed_memory()  # After loading, whose temporary tensors would otherwise stay resident.
+
+    results: list[ImagePrediction] = []
+    consumers = [on_result or results.append]
+    image_count = 0
+    novel_count = 0
+    with ExitStack() as stack:
+        if output:
+            table = PredictionTable(predictor.column_names)
+            consumers.insert(0, stack.enter_context(open_prediction_csv(output, table)))
+        for result in stack.enter_context(closing(iterator)):
+            image_count += 1
+            novel_count += int(result["novel"])
+            for consume_result in consumers:
+                consume_result(result)
+
+    if novel_count and not tag_novel:
+        logger.info(
+            f"{novel_count:,} of {image_count:,} images are unlike the training set and have no tags. "
+            f"Pass {format_parameter('tag_novel', True)} to tag them."
+        )
+    return results

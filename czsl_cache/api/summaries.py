@@ -1,15 +1,20 @@
-"""Checks, comparisons and reports. Importing this module does not import torch."""
+"""Checks, tables of runs, comparisons and reports. Importing this module does not import torch."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
+from ..artifacts.run import find_runs, get_recorded_head_name
+from ..data.sources import get_builtin_name
 from ..directories import Folders
 from ..display.comparisons import format_comparison
 from ..display.rendering import attach_formatter
 from ..display.results import format_data_check, tabulate_splits
 from ..errors import UserError, format_parameter
+from ..experiments import tables
 from ..experiments.compare import Comparison, compare_runs
+from ..metrics.protocol import Metrics
+from ..metrics.score_file import score_file
 from ..storage.outputs import OutputFile
 from . import arguments
 from .arguments import SCORED_SPLITS, WORLDS, PathLike, validate_choice
@@ -109,8 +114,91 @@ def report(
 
     split = split and validate_choice("split", split, SCORED_SPLITS)
     world = validate_choice("world", world, WORLDS)
-    if not (directories := list(map(Path, arguments.convert_names(runs)))):
+    directories = list(map(Path, arguments.convert_names(runs)))
+    if not directories:
         raise UserError(f"{format_parameter('runs')} must name at least one run or sweep.")
     page = render_report(directories, split, world, folders or Folders())
     OutputFile(Path(out), "a report", directories, overwrite).write(page)
     return {"report": str(out)}
+
+
+def score(file: PathLike, *, topk: int = 1) -> Metrics:
+    """Compute the field's metrics of any method's scores.
+
+    Args:
+        file: A .npz file with the arrays `scores`, `pairs`, `truth`, `seen` and `candidate`.
+        topk: Count an image as correct if its pair is among this many highest scores, from 1 to 100.
+
+    Returns:
+        The document of `czsl score --json`: `seen`, `unseen`, `hm`, `auc`, `attr` and `obj` in percent.
+
+    Raises:
+        UserError: `topk` or the file is invalid.
+    """
+    return score_file(Path(file), arguments.validate_integer("topk", topk, *arguments.TOPK_RANGE))
+
+
+def list_runs(
+    directories: PathLike | Sequence[PathLike] = (),
+    *,
+    head: str | None = None,
+    data: str | None = None,
+    backbone: str | None = None,
+    where: str | Sequence[str] = (),
+    sort: str = "-val.auc",
+    world: str = "closed",
+    mean: bool = False,
+    out: PathLike | None = None,
+    format: str | None = None,
+    overwrite: bool = False,
+    folders: Folders | None = None,
+) -> list[tables.Row]:
+    """List the runs in or under some directories.
+
+    Args:
+        directories: By default, the runs directory.
+        head: Only this head's runs.
+        data: Only this data set's runs.
+        backbone: Only this backbone's runs.
+        where: Conditions such as `lr<1e-3` or `val.auc>30`, all of which must hold.
+        sort: A column or setting, with a leading `-` for descending order.
+        world: `closed` or `open`.
+        mean: One row for all seeds of a recipe, with standard deviations under `sd`.
+        out: A file to write the table to.
+        format: That file's format: `csv`, `markdown` or `latex`. By default, that of its suffix.
+        overwrite: Replace an `out` that this call cannot reproduce.
+        folders: The data, cache and runs directories. By default, `Folders()`.
+
+    Returns:
+        The document of `czsl runs --json`: a row for each run, with its `settings` and metrics such as `val.auc`.
+
+    Raises:
+        UserError: An argument is invalid, or `out` has other content.
+        RunError: `out` cannot be written.
+    """
+    paths = [Path(directory) for directory in arguments.convert_names(directories)]
+    for path in paths:
+        if not path.is_dir():
+            raise UserError(f"There is no directory {path}.")
+    paths = paths or [(folders or Folders()).runs]
+
+    conditions = arguments.convert_names(where)
+    if head:
+        conditions.append(f"head={get_recorded_head_name(head)}")
+    if data:
+        conditions.append(f"data={get_builtin_name(data) or data}")
+    if backbone:
+        conditions.append(f"backbone={backbone}")
+    rows = tables.select_rows(find_runs(paths), validate_choice("world", world, WORLDS), mean, conditions, sort)
+
+    if out:
+        format_name = str(format).lower() if format else tables.SUFFIXES.get(Path(out).suffix.lower())
+        if format_name not in tables.FORMATS:
+            raise UserError(
+                f"{format_parameter('out')} needs a .csv, .md or .tex file, or a {format_parameter('format')}."
+            )
+        content = tables.format_table(rows, format_name).encode(
+            "utf-8-sig" if format_name == "csv" else "utf-8", "replace"
+        )
+        OutputFile(Path(out), "a table of runs", paths, overwrite).write(content)
+    return rows

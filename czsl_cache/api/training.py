@@ -2,18 +2,28 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TypedDict
 
 from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues, SweepResult, TrainResult
 from ..directories import Folders
 from ..display.rendering import attach_formatter
 from ..display.results import format_sweep, format_training, track_trials
+from ..errors import UserError
+from ..experiments.reproduce import Reproduction, reproduce_recipes
 from ..heads import Head
-from ..heads.registry import resolve_head_name
+from ..heads.registry import find_head, resolve_head_name
 from ..runtime.device import select_device
 from ..training.selection import open_cached_dataset
 from ..training.trainer import TrainOptions, train_recipe
 from .arguments import PathLike, convert_names, convert_path, validate_integer
+
+
+class SettingDescription(TypedDict):
+    name: str
+    default: object
+    description: str | None
 
 
 def _name_inputs(
@@ -134,3 +144,57 @@ def sweep(
     with track_trials() as show_trials:
         result = run_sweep(plan, folders or Folders(), device, convert_path(out), workers, test, show_trials, overwrite)
     return attach_formatter(result, format_sweep)
+
+
+def reproduce(
+    recipes: PathLike | Sequence[PathLike],
+    data: PathLike,
+    *,
+    backbone: str | None = None,
+    seeds: Sequence[int] = (0, 1, 2),
+    settings: SettingValues | None = None,
+    device: str | None = None,
+    folders: Folders | None = None,
+) -> list[Reproduction]:
+    """Train each recipe that names this data set or none, after extracting its features. The same call resumes.
+
+    Args:
+        recipes: Recipe files, or directories of them.
+        data: The benchmark.
+        backbone: Overrides the backbone of the CLIP heads' recipes.
+        seeds: The seeds of each recipe.
+        settings: Values that override those of the heads that have them.
+        device: A torch device such as `cpu` or `cuda:1`. By default, the fastest available.
+        folders: The data, cache and runs directories. By default, `Folders()`.
+
+    Returns:
+        The document of `czsl reproduce --json`: for each `recipe`, its training result and the `paper`'s test AUC.
+
+    Raises:
+        UserError: An argument is invalid, or no recipe is for this data set.
+        RunError: Training diverged, or a run cannot be written.
+    """
+    paths = [Path(recipe) for recipe in convert_names(recipes)]
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"There is no file or directory {path}.")
+    return reproduce_recipes(
+        paths, str(data), backbone, list(seeds), dict(settings or {}), device, folders or Folders()
+    )
+
+
+def list_settings(head: str | type[Head]) -> list[SettingDescription]:
+    """List a head's settings.
+
+    Args:
+        head: A built-in head's name, `FILE.py:CLASS`, or a subclass of `Head`.
+
+    Returns:
+        Each setting's `name`, `default` and `description`. `czsl settings --json` prints the defaults by name.
+
+    Raises:
+        UserError: The head is unknown.
+    """
+    head_class = find_head(head) if isinstance(head, str) else head
+    fields = head_class.Settings.model_fields.items()
+    return [{"name": name, "default": field.default, "description": field.description} for name, field in fields]

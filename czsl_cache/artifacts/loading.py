@@ -1,6 +1,5 @@
 """Building heads, and loading them from runs."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +13,8 @@ from ..backbones.base import Backbone
 from ..backbones.restoring import restore_backbone
 from ..backbones.text import TextEncoder
 from ..backbones.timm_models import TUNED_WEIGHTS_FILE
-from ..cache import memo as derived
 from ..cache.cached_dataset import CachedDataset, format_extraction_hint
+from ..cache.memo import Memo, Tensors
 from ..cache.store import DERIVED_DIRECTORY, Store, find_store
 from ..data.dataset import TRAIN, Dataset
 from ..data.schema import Vocabulary
@@ -47,11 +46,16 @@ def build_head(
     With `train_keys`, the content keys of the training images, the head may keep derived tensors in `store`.
     """
     dtype = select_dtype(device, settings.precision, gradients=True)
-    tower = load_text_tower(device, dtype) if load_text_tower and head_class.text_use != "none" else None
-    context = Context(vocabulary, store.shapes, tower, device, dtype)
+    tower = load_text_tower(device, dtype) if load_text_tower and head_class.get_spec().text_use != "none" else None
+    context = Context(vocabulary, store.spec.shapes, tower, device, dtype)
     if train_keys is not None:
-        train_digest = xxhash.xxh3_128_hexdigest(train_keys.tobytes())
-        context = replace(context, derived_directory=store.directory / DERIVED_DIRECTORY, train_digest=train_digest)
+        context = replace(
+            context,
+            derived_directory=store.directory / DERIVED_DIRECTORY,
+            train_digest=xxhash.xxh3_128_hexdigest(train_keys.tobytes()),
+            # The name of a user's module contains the digest of its source and of the files that it imports.
+            head_id=f"{head_class.__module__}.{head_class.__qualname__}",
+        )
     return head_class(settings, context).to(device)
 
 
@@ -74,12 +78,13 @@ def load_weights(head: Head, path: Path) -> np.ndarray | None:
 def load_pair_features(head: Head, weights_path: Path) -> None:
     """Give `head` the text features of all pairs from a file beside its weights, which is created if absent."""
 
-    def encode_pairs() -> derived.Tensors:
-        if (features := head.eval().get_pair_features(head.vocabulary.candidates())) is None:
+    def encode_pairs() -> Tensors:
+        features = head.eval().get_pair_features(head.vocabulary.candidates())
+        if features is None:
             return {}
         return {"features": features.half() if len(features) >= MIN_FLOAT16_PAIRS else features}
 
-    tensors = derived.load_or_compute(weights_path.with_stem(f"{weights_path.stem}-pairs"), encode_pairs, math.inf)
+    tensors = Memo(weights_path.with_stem(f"{weights_path.stem}-pairs")).load_or_compute(encode_pairs)
     head.pair_features = tensors["features"].to(head.context.device) if tensors else None
 
 
@@ -98,7 +103,8 @@ def get_backbone_name(run: Run) -> str:
 def open_run_store(run: Run, dataset: Dataset, cache_directory: Path, trust_code: bool = False) -> Store:
     """Return the store that the run was trained on. If it is absent, the error says how to extract `dataset`."""
     expected = run.record.cache
-    if (store := find_store(cache_directory, expected["id"])) is None:
+    store = find_store(cache_directory, expected["id"])
+    if store is None:
         head_class, settings = load_head_class(run, trust_code)
         hint = format_extraction_hint(dataset, get_backbone_name(run), head_class.features(settings), cache_directory)
         raise NotCachedError(
@@ -148,8 +154,8 @@ def load_final_model(
     if backbone and backbone.identity["weights"] != store.identity["weights"]:
         raise UserError(f"{backbone.name} now has other weights than {run.directory} was trained on.")
     is_refitted = (run.directory / REFIT_FILE).exists()
-    vocabulary = (run.labels[0].with_all_in_train() if is_refitted else run.labels[0]).vocabulary
-    load_text_tower = backbone.text_tower if backbone and store.has_text_encoder else None
+    vocabulary = (run.labels.dataset.with_all_in_train() if is_refitted else run.labels.dataset).vocabulary
+    load_text_tower = backbone.create_text_tower if backbone and store.spec.has_text_tower else None
     head = build_head(head_class, settings, vocabulary, store, load_text_tower, device)
     weights_path = run.directory / (REFIT_FILE if is_refitted else WEIGHTS_FILE)
     return FinalModel(head.eval(), load_weights(head, weights_path), weights_path, store, backbone)

@@ -9,11 +9,10 @@ import tomli_w
 
 from ..data.readers.table import read_text
 from ..errors import UserError
+from ..heads.registry import DEFAULT_HEAD
 from ..settings import ValidatedModel
 from ..storage.atomic import write_file
 from .records import SettingValues
-
-DEFAULT_HEAD = "best"
 
 
 class Recipe(ValidatedModel):

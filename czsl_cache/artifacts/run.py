@@ -5,20 +5,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.catalog import DIRECTORY_NAMES
 from ..data.columns import Column
 from ..data.dataset import Dataset
+from ..data.schema import PairEncoding
+from ..data.sources import DIRECTORY_NAMES
 from ..errors import DamagedFileError, UserError, format_items, format_parameter
 from ..metrics.outcomes import Outcomes
 from ..storage.arrays import read_arrays, write_arrays
 from ..storage.documents import read_json, write_json
-from .records import Calibration, RunRecord, TrainResult
+from .records import Calibration, DatasetRecord, RunRecord, TrainResult
 
 FORMAT = 2
-"""The newest format. A run is written in format 1 unless format-1 code would misread it."""
 RECORD_FILE = "run.json"
 LABELS_FILE = "labels.npz"
 OUTCOMES_FILE = "outcomes.npz"
@@ -31,11 +32,17 @@ SWEEP_FORMAT = 1
 SWEEP_FILE = "sweep.json"
 
 
+class RunLabels(NamedTuple):
+    dataset: Dataset
+    """As it was trained on."""
+    keys: np.ndarray
+    """Its images' content keys."""
+
+
 @dataclass
 class Run:
     directory: Path
     record: RunRecord
-    format: int = 1
 
     @classmethod
     def read(cls, directory: Path) -> "Run":
@@ -43,14 +50,14 @@ class Run:
         try:
             document["calibration"] = Calibration(**document.get("calibration", {}))
             record = RunRecord(**{f.name: document[f.name] for f in fields(RunRecord) if f.name in document})
-            return cls(directory, record, int(document["format"]))
+            return cls(directory, record)
         except TypeError as error:
             raise DamagedFileError(f"{directory / RECORD_FILE} is damaged ({error}). Restore or remove it.") from error
 
     def save(self) -> None:
         document = {name: value for name, value in vars(self.record).items() if value is not None}
         document["calibration"] = self.record.calibration._asdict()
-        write_json(self.directory / RECORD_FILE, {"format": self.format} | document)
+        write_json(self.directory / RECORD_FILE, {"format": FORMAT} | document)
 
     @property
     def is_finished(self) -> bool:
@@ -68,51 +75,53 @@ class Run:
 
     def save_labels(self, dataset: Dataset, keys: np.ndarray) -> None:
         """Store a copy of the labels, so that later edits to the data set do not affect the run."""
-        arrays = {"images": _encode_json(dataset.images.tolist()), "keys": keys}
-        arrays["published"] = np.array(dataset.published)
-        if dataset.named_columns:
-            arrays["columns"] = _encode_json([vars(column.schema) for column in dataset.columns])
-            arrays |= {f"targets{index}": column.targets for index, column in enumerate(dataset.columns)}
+        arrays = {
+            "images": _encode_json(dataset.images.tolist()),
+            "keys": keys,
+            "pair": dataset.pair,
+            "split": dataset.split,
+            "published": np.array(dataset.published),
+            "columns": _encode_json([vars(column.schema) for column in dataset.columns]),
+        }
+        arrays |= {f"targets{index}": column.targets for index, column in enumerate(dataset.columns)}
+        arrays |= {f"listed{split}": pairs for split, pairs in dataset.listed.items()}
         if dataset.groups is not None:
             arrays["groups"] = _encode_json({"column": dataset.group_column, "values": dataset.groups.tolist()})
-        arrays |= {f"listed{split}": pairs for split, pairs in dataset.listed.items()}
-        write_arrays(self.directory / LABELS_FILE, arrays | {"pair": dataset.pair, "split": dataset.split})
+        write_arrays(self.directory / LABELS_FILE, arrays)
 
     @cached_property
-    def labels(self) -> tuple[Dataset, np.ndarray]:
-        """The data set as it was trained on, and its images' content keys."""
-        arrays = read_arrays(self.directory / LABELS_FILE)
+    def labels(self) -> RunLabels:
         data = self.record.data
-        schemas = json.loads(arrays["columns"].tobytes()) if "columns" in arrays else []
-        groups = json.loads(arrays["groups"].tobytes()) if "groups" in arrays else None
+        arrays = _migrate_labels(read_arrays(self.directory / LABELS_FILE), data)
+        schemas = _decode_json(arrays["columns"])
+        groups = _decode_json(arrays["groups"]) if "groups" in arrays else None
         dataset = Dataset(
             name=data["name"],
             source=data["source"],
             roots=tuple(map(Path, data["roots"])),
-            attrs=data["attrs"],
-            objs=data["objs"],
-            images=np.array(json.loads(arrays["images"].tobytes()), object),
-            pair=arrays["pair"],
+            images=np.array(_decode_json(arrays["images"]), object),
+            columns=tuple(Column(**schema, targets=arrays[f"targets{index}"]) for index, schema in enumerate(schemas)),
             split=arrays["split"],
             listed={int(name[-1]): pairs for name, pairs in arrays.items() if name.startswith("listed")},
             groups=np.array(groups["values"], object) if groups else None,
             group_column=groups["column"] if groups else None,
-            # Older runs do not record it. Only the field's layout lists pairs.
-            published=bool(arrays.get("published", "listed0" in arrays and data["name"] in DIRECTORY_NAMES)),
-            named_columns=tuple(Column(**schema, targets=arrays[f"targets{i}"]) for i, schema in enumerate(schemas)),
+            published=bool(arrays["published"]),
         )
-        return dataset, arrays["keys"]
+        return RunLabels(dataset, arrays["keys"])
 
     def save_outcomes(self, outcomes: Mapping[tuple[str, str], Outcomes]) -> None:
         """Store the outcomes of each (split, world)."""
-        arrays = {"/".join([*key, name]): a for key, value in outcomes.items() for name, a in vars(value).items()}
+        arrays: dict[str, np.ndarray] = {}
+        for (split, world), outcome in outcomes.items():
+            arrays |= {f"{split}/{world}/{name}": values for name, values in vars(outcome).items()}
         write_arrays(self.directory / OUTCOMES_FILE, arrays)
 
     def load_outcomes(self, split: str, world: str) -> Outcomes:
         """Return the stored outcomes in the run's score form. Raise `UserError` if they were not scored."""
         prefix = f"{split}/{world}/"
         arrays = read_arrays(self.directory / OUTCOMES_FILE)
-        if not (arrays := {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}):
+        arrays = {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}
+        if not arrays:
             raise UserError(
                 f"{self.directory} was not scored on {split} in the {world} world. "
                 f"Choose another {format_parameter('split')} or {format_parameter('world')}."
@@ -122,6 +131,22 @@ class Run:
 
 def _encode_json(document: object) -> np.ndarray:
     return np.frombuffer(json.dumps(document).encode(), np.uint8)
+
+
+def _decode_json(array: np.ndarray) -> Any:
+    return json.loads(array.tobytes())
+
+
+def _migrate_labels(arrays: dict[str, np.ndarray], data: DatasetRecord) -> dict[str, np.ndarray]:
+    """Add the arrays that a run of format 1 lacks."""
+    if "published" not in arrays:  # Only the field's layout lists pairs.
+        arrays["published"] = np.array("listed0" in arrays and data["name"] in DIRECTORY_NAMES)
+    if "columns" not in arrays:
+        attrs, objs = PairEncoding(len(data["objs"])).decode(arrays["pair"])
+        columns = [Column.from_indices("obj", data["objs"], objs), Column.from_indices("attr", data["attrs"], attrs)]
+        arrays["columns"] = _encode_json([vars(column.schema) for column in columns])
+        arrays |= {f"targets{index}": column.targets for index, column in enumerate(columns)}
+    return arrays
 
 
 def find_runs(directories: Iterable[Path]) -> list[Run]:
@@ -135,7 +160,8 @@ def find_seed_runs(directory: Path) -> list[Run]:
 
 def load_finished_runs(directory: Path) -> list[Run]:
     """Return the run in `directory`, or the runs of its seeds. Raise `UserError` unless all are finished."""
-    if not (runs := [Run.read(directory)] if (directory / RECORD_FILE).exists() else find_seed_runs(directory)):
+    runs = [Run.read(directory)] if (directory / RECORD_FILE).exists() else find_seed_runs(directory)
+    if not runs:
         nested = [str(run.directory) for run in find_runs([directory])]
         raise UserError(f"{directory} is not a run." + (f" It contains:{format_items(nested)}" if nested else ""))
     if unfinished := next((run for run in runs if not run.is_finished), None):

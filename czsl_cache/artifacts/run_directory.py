@@ -20,7 +20,7 @@ from ..storage.documents import compute_short_digest
 from ..storage.locks import create_lock
 from .recipe import Recipe
 from .records import DatasetRecord, RunRecord
-from .run import FORMAT, HEAD_FILE, RECIPE_FILE, RECORD_FILE, Run, get_recorded_head_name
+from .run import HEAD_FILE, RECIPE_FILE, RECORD_FILE, Run, get_recorded_head_name
 
 _VERSIONED_PACKAGES = ("czsl-cache", "torch", "numpy", "open_clip_torch", "timm")
 
@@ -72,7 +72,8 @@ def define_run(recipe: Recipe, settings: Settings, cached: CachedDataset) -> dic
 
 def check_definition(run: Run, definition: Mapping[str, object], settings: Settings) -> None:
     """Raise `UserError` if `run` was started with another value of any part of `definition`."""
-    if changed := [k for k, value in definition.items() if run.record.definition[k] != compute_short_digest(value)]:
+    changed = [part for part, value in definition.items() if run.record.definition[part] != compute_short_digest(value)]
+    if changed:
         differences = "".join(
             f" `{name}` is {value!r}, but {RECORD_FILE} records {run.record.settings.get(name)!r}."
             for name, value in settings.model_dump().items()
@@ -112,7 +113,7 @@ def open_run(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         versions={"python": platform.python_version()} | {name: version(name) for name in _VERSIONED_PACKAGES},
     )
-    run = Run(directory, record, 1 if dataset.has_only_pairs else FORMAT)
+    run = Run(directory, record)
     run.save()
     return run
 

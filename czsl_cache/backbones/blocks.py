@@ -38,7 +38,8 @@ class FrozenLinear(nn.Module):
         self._packed = PackedLinear(self.weight, self.bias)
 
     def forward(self, x: Tensor, activation: Activation = "none") -> Tensor:
-        if self._packed.weight is not (weight := self.weight):  # `Module.to` replaces the buffers.
+        weight = self.weight
+        if self._packed.weight is not weight:  # `Module.to` replaces the buffers.
             self._packed = PackedLinear(weight, self.bias)
         return self._packed(x.to(weight.dtype), activation)
 
@@ -90,7 +91,8 @@ class Block(nn.Module):
         # QuickGELU is silu(1.702 x) / 1.702. With the constant folded into the weights, it is a fused kernel.
         scale = _QUICK_GELU_SCALE if activation == "swish" else 1.0
         self.activation: Activation = activation
-        self.norm_1, self.norm_2 = (FrozenLayerNorm(weights, prefix + name, device, eps) for name in ("ln_1", "ln_2"))
+        self.norm_1 = FrozenLayerNorm(weights, f"{prefix}ln_1", device, eps)
+        self.norm_2 = FrozenLayerNorm(weights, f"{prefix}ln_2", device, eps)
         self.qkv = create_linear("attn.in_proj_")
         self.out = create_linear("attn.out_proj.")
         self.up = create_linear("mlp.c_fc.", output_scale=scale)

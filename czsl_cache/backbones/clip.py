@@ -1,7 +1,6 @@
 """CLIP models from open_clip."""
 
-import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import UserError
-from ..runtime.device import autocast
 from ..storage.tensors import compute_tensors_digest, write_tensors
-from .base import Backbone, Encoder, refuse_unsupported, report_load_errors
-from .image_tower import ImageTower
-from .library_tower import LibraryTower
+from .base import Backbone, refuse_unsupported, report_load_errors
+from .fused_clip import FusedClipVisual
+from .spec import BackboneSpec, TextTowerKind
 from .text import TextEncoder
 from .text.siglip import SiglipTextTower, collect_text_weights, has_siglip_text_tower
 from .text.tower import TEXT_TOWER_FILE, TextTower
+from .tower import ImageTower
 from .transforms import Preprocess, normalize_size
 
 PREFIX = "open_clip"
@@ -51,12 +50,12 @@ class SkipInitialisation(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def load(name: str, spec: str) -> "Clip":
+def load(name: str, model_name: str) -> "Clip":
     import open_clip
 
-    model, _, tag = spec.partition("/")
-    if spec.startswith(("hf-hub:", "local-dir:")):  # These name the architecture and the weights.
-        model = spec
+    model, _, tag = model_name.partition("/")
+    if model_name.startswith(("hf-hub:", "local-dir:")):  # These name the architecture and the weights.
+        model = model_name
         tag = ""
     elif not tag:
         raise UserError(f"'{name}' names no weights. Write open_clip:MODEL/TAG, as in ViT-B-32/openai.")
@@ -71,11 +70,11 @@ def load(name: str, spec: str) -> "Clip":
             network = create(force_quick_gelu=True)
             quick_gelu = True
     with refuse_unsupported(name):
-        return Clip(name, network, config | {"quick_gelu": quick_gelu}, get_local_directory(spec))
+        return Clip(name, network, config | {"quick_gelu": quick_gelu}, get_local_directory(model_name))
 
 
-def get_local_directory(spec: str) -> Path | None:
-    return Path(spec.removeprefix("local-dir:")) if spec.startswith("local-dir:") else None
+def get_local_directory(model_name: str) -> Path | None:
+    return Path(model_name.removeprefix("local-dir:")) if model_name.startswith("local-dir:") else None
 
 
 def _has_openai_weights(network: nn.Module) -> bool:
@@ -87,79 +86,100 @@ def has_standard_image_tower(config: Mapping[str, Any]) -> bool:
     return config["vision_cfg"].keys() <= _STANDARD_IMAGE_KEYS and isinstance(config["vision_cfg"].get("layers"), int)
 
 
-def has_standard_text_tower(config: Mapping[str, Any]) -> bool:
-    return config.keys() <= _STANDARD_MODEL_KEYS and config["text_cfg"].keys() <= _STANDARD_TEXT_KEYS
+def get_text_tower_kind(config: Mapping[str, Any]) -> TextTowerKind:
+    if config.keys() <= _STANDARD_MODEL_KEYS and config["text_cfg"].keys() <= _STANDARD_TEXT_KEYS:
+        return "causal"
+    return "fixed" if has_siglip_text_tower(config) else "none"
+
+
+def _create_preprocess(library_config: Mapping[str, Any]) -> Preprocess:
+    size = normalize_size(library_config["size"])
+    resize_mode = library_config["resize_mode"]
+    fill = library_config["fill_color"] if resize_mode == "longest" else 0
+    return Preprocess(
+        size=size,
+        mean=tuple(library_config["mean"]),
+        std=tuple(library_config["std"]),
+        interpolation="bilinear" if library_config["interpolation"] == "bilinear" else "bicubic",
+        resize=size,
+        resize_mode=resize_mode,
+        fill=(fill, fill, fill),
+    )
 
 
 class Clip(Backbone):
+    """The methods read the model only through `get_weights` and `visual`, so that a subclass can load them lazily."""
+
     def __init__(self, name: str, network: Any, config: dict[str, Any], directory: Path | None = None) -> None:
         """`directory` is that of a local model, which may have its tokenizer."""
-        self._directory = directory
         self.name = name
         self.network = network.eval().requires_grad_(False)
         self.config = config
         self.architecture = {"quick_gelu": config["quick_gelu"]}
-        self.has_text = has_standard_text_tower(config)
-        self.has_fixed_text = has_siglip_text_tower(config)
-        if self.has_fixed_text:
-            self.config = config | {"scale": float(network.logit_scale.exp())}
-        library_config = network.visual.preprocess_cfg
-        size = normalize_size(library_config["size"])
-        mode = library_config["resize_mode"]
-        interpolation = "bilinear" if library_config["interpolation"] == "bilinear" else "bicubic"
-        fill = (library_config["fill_color"] if mode == "longest" else 0,) * 3
-        self.preprocess = Preprocess(
-            size, tuple(library_config["mean"]), tuple(library_config["std"]), interpolation, size, 1, mode, fill
-        )
-        self.shapes = {"pooled": (config["embed_dim"],)}
-        self.has_image_tower = has_standard_image_tower(config)
-        if not self.has_image_tower:
-            self.shapes = {"pooled": tuple(self.reference(torch.zeros(1, 3, *self.preprocess.shape)).shape[1:])}
-        self.add_token_kinds(getattr(network.visual, "trunk", network.visual))
+        self.preprocess = _create_preprocess(self.visual.preprocess_cfg)
+        self._directory = directory
+        pooled_shape: tuple[int, ...] = (config["embed_dim"],)
+        if not has_standard_image_tower(config):
+            pooled_shape = tuple(self.compute_reference(torch.zeros(1, 3, *self.preprocess.shape)).shape[1:])
+        self.spec = BackboneSpec({"pooled": pooled_shape}, get_text_tower_kind(config))
+        self.detect_layout(getattr(self.visual, "trunk", self.visual))
 
-    def transform(self, image: Image.Image) -> Tensor:
+    @property
+    def visual(self) -> Any:
+        """open_clip's image network. It may wrap a network of timm, as `trunk`, with a projection, as `head`."""
+        return self.network.visual
+
+    def get_weights(self, prefix: str = "") -> Mapping[str, Tensor]:
+        """Return the weights whose names start with `prefix`, without it."""
+        state = self.network.state_dict()
+        return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+
+    def create_tower(self) -> ImageTower:
+        if self.layout and hasattr(self.visual, "trunk"):
+            return ImageTower(self.visual.trunk, self.layout, self.visual.head)
+        return ImageTower(self.visual, self.layout)
+
+    def create_inference_tower(self, device: torch.device, dtype: torch.dtype) -> ImageTower:
+        if self.layout and has_standard_image_tower(self.config):
+            # Its layers cast their own inputs, so the tower needs no autocast.
+            return ImageTower(FusedClipVisual(self.get_weights("visual."), self.config, device, dtype), self.layout)
+        return super().create_inference_tower(device, dtype)
+
+    def compute_reference(self, images: Tensor) -> Tensor:
+        pooled: Tensor = self.network.encode_image(images)
+        return pooled
+
+    def transform_image(self, image: Image.Image) -> Tensor:
         from open_clip.transform import PreprocessCfg, image_transform_v2
 
-        config = PreprocessCfg(**self.network.get_submodule("visual").preprocess_cfg)  # type: ignore[arg-type]
-        inputs: Tensor = image_transform_v2(config, is_train=False)(image)
+        inputs: Tensor = image_transform_v2(PreprocessCfg(**self.visual.preprocess_cfg), is_train=False)(image)
         return inputs
 
-    def restore(self, identity: Mapping[str, Any]) -> None:
-        super().restore(identity)
+    def restore_identity(self, identity: Mapping[str, Any]) -> None:
+        super().restore_identity(identity)
         self.architecture = identity["architecture"]
         self.config = self.config | self.architecture
 
-    def reference(self, images: Tensor) -> Tensor:
-        pooled: Tensor = self.network.encode_image(images)  # type: ignore[operator]
-        return pooled
-
-    def encoder(self, device: torch.device, dtype: torch.dtype) -> Encoder:
-        visual = self.network.get_submodule("visual")
-        if self.layout and self.has_image_tower:
-            return ImageTower(visual.state_dict(), self.config, self.layout, device, dtype)
-        if self.layout:
-            return LibraryTower(self.transformer, self.layout, device, dtype, getattr(visual, "head", None))
-        visual = copy.deepcopy(visual).to(device)
-
-        def encode(images: Tensor, kinds: Collection[str]) -> dict[str, Tensor]:
-            with autocast(device, dtype):
-                output = visual(images)
-            return {"pooled": output[0] if isinstance(output, tuple) else output}
-
-        return encode
-
-    def _collect_text_weights(self) -> dict[str, Tensor]:
-        state = self.network.state_dict()
-        if self.has_text:
-            return {name: value for name, value in state.items() if not name.startswith("visual.")}
-        with report_load_errors(self.name):
-            return collect_text_weights(state, self.config, self._directory)
-
-    def text_tower(self, device: torch.device, dtype: torch.dtype) -> TextEncoder | None:
-        if self.has_fixed_text:
-            return SiglipTextTower(self._collect_text_weights, self.config, device, dtype)
-        return TextTower(self._collect_text_weights(), self.config, device, dtype) if self.has_text else None
+    def create_text_tower(self, device: torch.device, dtype: torch.dtype) -> TextEncoder | None:
+        if self.spec.text_tower == "causal":
+            return TextTower(self.get_weights(), self.config, device, dtype)
+        if self.spec.text_tower == "fixed":
+            return SiglipTextTower(self._collect_siglip_weights, self._create_siglip_config(), device, dtype)
+        return None
 
     def save_companions(self, store_directory: Path) -> None:
-        if self.has_text_encoder and not (path := store_directory / TEXT_TOWER_FILE).exists():
-            write_tensors(path, self._collect_text_weights(), self.config)
+        path = store_directory / TEXT_TOWER_FILE
+        if path.exists():
+            return
+        if self.spec.text_tower == "causal":
+            weights = {name: value for name, value in self.get_weights().items() if not name.startswith("visual.")}
+            write_tensors(path, weights, self.config)
+        elif self.spec.text_tower == "fixed":
+            write_tensors(path, self._collect_siglip_weights(), self._create_siglip_config())
+
+    def _create_siglip_config(self) -> dict[str, Any]:
+        return self.config | {"scale": float(self.get_weights()["logit_scale"].exp())}
+
+    def _collect_siglip_weights(self) -> dict[str, Tensor]:
+        with report_load_errors(self.name):
+            return collect_text_weights(self.get_weights("text."), self.config, self._directory)

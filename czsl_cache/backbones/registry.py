@@ -1,7 +1,7 @@
 """Loading a backbone by name.
 
 A family of backbones is a module in this package with a `PREFIX`, a dictionary `NAMES` of short names, and
-`load(name, spec) -> Backbone`.
+`load(name, model_name) -> Backbone`.
 """
 
 import importlib
@@ -25,9 +25,9 @@ def _import_families() -> dict[str, ModuleType]:
 
 
 def get_short_names() -> dict[str, str]:
-    """Return the `family:spec` of each short name."""
+    """Return the `family:model_name` of each short name."""
     families = _import_families().items()
-    return {name: f"{prefix}:{spec}" for prefix, family in families for name, spec in family.NAMES.items()}
+    return {name: f"{prefix}:{model_name}" for prefix, family in families for name, model_name in family.NAMES.items()}
 
 
 def canonicalize_name(name: str) -> str:
@@ -60,10 +60,10 @@ def load_backbone(name: str) -> Backbone:
         resized.set_input_size(int(match[2]))
         resized.name = name
         return resized
-    prefix, _, spec = names.get(name, name).partition(":")
-    if prefix not in families or not spec:
+    prefix, _, model_name = names.get(name, name).partition(":")
+    if prefix not in families or not model_name:
         raise create_unknown_name_error(
             "backbone", name, [*names, "open_clip:MODEL/TAG", "timm:NAME", "a fine-tuned run"]
         )
-    backbone: Backbone = families[prefix].load(name, spec)
+    backbone: Backbone = families[prefix].load(name, model_name)
     return backbone

@@ -9,16 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import clip
-from .base import Backbone, Encoder, report_load_errors
+from .base import Backbone
 from .checkpoint import Checkpoint, LazyStateDict
-from .clip import Clip, SkipInitialisation, has_standard_image_tower, has_standard_text_tower
-from .image_tower import ImageTower
+from .clip import Clip, SkipInitialisation, get_text_tower_kind, has_standard_image_tower
 from .registry import get_short_names, load_backbone
-from .text import SiglipTextTower, TextEncoder, TextTower
-from .text.siglip import collect_text_weights, has_siglip_text_tower
+from .spec import BackboneSpec
 from .token_features import TokenLayout
 from .transforms import Preprocess
 
@@ -39,34 +37,33 @@ def restore_backbone(name: str, identity: Mapping[str, Any]) -> Backbone:
     """
     if "imported" in identity:  # It records no preprocessing, so the library's applies.
         return load_backbone(name)
-    prefix, _, spec = get_short_names().get(name, name).partition(":")
+    prefix, _, model_name = get_short_names().get(name, name).partition(":")
     if prefix == clip.PREFIX:
         # The library's loader handles every other source and format, and reports the errors.
         with suppress(OSError, ValueError, LookupError):
-            config, checkpoint = _open_checkpoint(spec)
-            is_supported = has_standard_text_tower(config) or has_siglip_text_tower(config)
-            if is_supported and checkpoint.compute_digest() == identity["weights"]:
-                return RestoredClip(name, checkpoint, config, identity, clip.get_local_directory(spec))
+            config, checkpoint = _open_checkpoint(model_name)
+            if get_text_tower_kind(config) != "none" and checkpoint.compute_digest() == identity["weights"]:
+                return RestoredClip(name, checkpoint, config, identity, clip.get_local_directory(model_name))
     backbone = load_backbone(name)
-    backbone.restore(identity)
+    backbone.restore_identity(identity)
     return backbone
 
 
-def _open_checkpoint(spec: str) -> tuple[dict[str, Any], Checkpoint]:
-    """Return the model configuration and the checkpoint of an open_clip `spec`."""
-    if directory := clip.get_local_directory(spec):
+def _open_checkpoint(model_name: str) -> tuple[dict[str, Any], Checkpoint]:
+    """Return the model configuration and the checkpoint of an open_clip `model_name`."""
+    if directory := clip.get_local_directory(model_name):
         config = json.loads((directory / "open_clip_config.json").read_bytes())["model_cfg"]
         return config, Checkpoint(directory / _WEIGHTS_FILE)
-    model, _, tag = spec.partition("/")
-    if repository := _REPOSITORIES.get(spec):
+    model, _, tag = model_name.partition("/")
+    if repository := _REPOSITORIES.get(model_name):
         package = importlib.util.find_spec("open_clip")
         assert package and package.origin
         config = json.loads((Path(package.origin).parent / "model_configs" / f"{model}.json").read_bytes())
         return config, Checkpoint(_fetch_weights(repository))
     import open_clip
 
-    if spec.startswith("hf-hub:"):
-        return open_clip.get_model_config(spec), Checkpoint(_fetch_weights(spec.partition(":")[2]))
+    if model_name.startswith("hf-hub:"):
+        return open_clip.get_model_config(model_name), Checkpoint(_fetch_weights(model_name.partition(":")[2]))
     source = open_clip.get_pretrained_cfg(model, tag)
     path = _fetch_weights(source["hf_hub"].rpartition("/")[0]) if source else Path(tag)
     return open_clip.get_model_config(model) or {}, Checkpoint(path)
@@ -91,73 +88,38 @@ class RestoredClip(Clip):
         identity: Mapping[str, Any],
         directory: Path | None,
     ) -> None:
-        self._directory = directory
         self.name = name
-        self._checkpoint = checkpoint
-        self.architecture = identity["architecture"]
-        self.has_text = has_standard_text_tower(config)
-        self.has_fixed_text = has_siglip_text_tower(config)
-        self.config = config | self.architecture | {"scale": float(checkpoint.read_tensor("logit_scale").exp())}
-        self.preprocess = Preprocess.from_identity(identity["preprocess"])
         self.identity = dict(identity)
-        self.shapes = {"pooled": (config["embed_dim"],)}
-        self.has_image_tower = has_standard_image_tower(config)
-        if self.has_image_tower:
+        self.architecture = identity["architecture"]
+        self.config = config | self.architecture
+        self.preprocess = Preprocess.from_identity(identity["preprocess"])
+        self.spec = BackboneSpec({"pooled": (config["embed_dim"],)}, get_text_tower_kind(config))
+        self._checkpoint = checkpoint
+        self._directory = directory
+        if has_standard_image_tower(config):  # It is then served without importing open_clip.
             width, _, patch_size, _ = checkpoint.entries["visual.conv1.weight"]["shape"]
-            rows, columns = (side // patch_size for side in self.preprocess.shape)
-            self.set_layout(TokenLayout(config["vision_cfg"]["layers"], width, 1, patch_size, (rows, columns)), True)
+            image_height, image_width = self.preprocess.shape
+            grid = image_height // patch_size, image_width // patch_size
+            layout = TokenLayout(config["vision_cfg"]["layers"], width, 1, patch_size, grid)
+            self.set_layout(layout, has_aspect_view=True)
         else:
-            visual = self.network.get_submodule("visual")
-            self.add_token_kinds(getattr(visual, "trunk", visual))
+            self.detect_layout(getattr(self.visual, "trunk", self.visual))
 
     @cached_property
-    def network(self) -> nn.Module:  # type: ignore[override]
-        """The library's model with only its image tower."""
+    def visual(self) -> Any:
         import open_clip
 
         config = self.config
-        weights = LazyStateDict(self._checkpoint, "visual.")
         with SkipInitialisation():
-            network = open_clip.CLIP(
-                config["embed_dim"], config["vision_cfg"], _EMPTY_TEXT_CONFIG, config["quick_gelu"]
-            )
-        for name, tensor in network.visual.state_dict().items():
+            model = open_clip.CLIP(config["embed_dim"], config["vision_cfg"], _EMPTY_TEXT_CONFIG, config["quick_gelu"])
+        weights = self.get_weights("visual.")
+        for name, tensor in model.visual.state_dict().items():
             tensor.copy_(weights[name])
-        return network.eval().requires_grad_(False)
+        return model.visual.eval().requires_grad_(False)
 
-    def reference(self, images: Tensor) -> Tensor:
-        if self.has_image_tower:
-            return self.encoder(images.device, torch.float32)(images, ["pooled"])["pooled"]
-        return super().reference(images)
+    def get_weights(self, prefix: str = "") -> Mapping[str, Tensor]:
+        return LazyStateDict(self._checkpoint, prefix)
 
-    def encoder(self, device: torch.device, dtype: torch.dtype) -> Encoder:
-        if self.layout and self.has_image_tower:
-            return ImageTower(LazyStateDict(self._checkpoint, "visual."), self.config, self.layout, device, dtype)
-        return super().encoder(device, dtype)
-
-    def _collect_text_weights(self) -> dict[str, Tensor]:
-        state = {f"text.{name}": value for name, value in LazyStateDict(self._checkpoint, "text.").items()}
-        with report_load_errors(self.name):
-            return collect_text_weights(state, self.config, self._directory)
-
-    def text_tower(self, device: torch.device, dtype: torch.dtype) -> TextEncoder:
-        if self.has_fixed_text:
-            return SiglipTextTower(self._collect_text_weights, self.config, device, dtype)
-        return _LazyTextTower(LazyStateDict(self._checkpoint, ""), self.config, device, dtype)
-
-
-class _LazyTextTower(TextTower):
-    """Is initialised when an attribute other than `device`, `dtype` and `scale` is first read."""
-
-    def __init__(
-        self, weights: Mapping[str, Tensor], config: Mapping[str, Any], device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self.device = device
-        self.dtype = dtype
-        self.scale = config["scale"]
-        self._arguments = weights, config, device, dtype
-
-    def __getattr__(self, name: str) -> Any:
-        if "_arguments" in vars(self) and "_blocks" not in vars(self) and not name.startswith("__"):
-            vars(self).update(vars(TextTower(*self._arguments)))
-        return object.__getattribute__(self, name)
+    def compute_reference(self, images: Tensor) -> Tensor:
+        pooled: Tensor = self.create_inference_tower(images.device, torch.float32)(images)["pooled"]
+        return pooled

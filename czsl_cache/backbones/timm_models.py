@@ -1,19 +1,17 @@
 """Networks from timm, pretrained or fine-tuned in a run."""
 
-import copy
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..images.views import ResizeMode
-from ..runtime.device import autocast
 from ..storage.tensors import compute_tensors_digest, read_tensor_metadata, read_tensors, write_tensors
-from .base import Backbone, Encoder, refuse_unsupported, report_load_errors
-from .library_tower import LibraryTower, keep_stem_in_float32
+from .base import Backbone, refuse_unsupported, report_load_errors
+from .spec import BackboneSpec
+from .tower import ImageTower
 from .transforms import Preprocess, normalize_size
 
 PREFIX = "timm"
@@ -25,18 +23,13 @@ TUNED_WEIGHTS_FILE = "backbone.safetensors"
 _RESIZE_MODES: dict[str, ResizeMode] = {"center": "shortest", "border": "longest", "squash": "squash"}
 
 
-def load(name: str, spec: str) -> "Timm":
+def load(name: str, model_name: str) -> "Timm":
     import timm
 
     with report_load_errors(name):
-        network = timm.create_model(spec, pretrained=True, num_classes=0)
+        network = timm.create_model(model_name, pretrained=True, num_classes=0)
     with refuse_unsupported(name):
-        return Timm(name, spec, network)
-
-
-def save_tuned_network(path: Path, spec: str, network: nn.Module) -> None:
-    state = network.state_dict()
-    write_tensors(path, state, {"spec": spec, "name": f"tuned-{compute_tensors_digest(state)[:8]}"})
+        return Timm(name, model_name, network)
 
 
 def read_tuned_name(path: Path) -> str:
@@ -46,84 +39,64 @@ def read_tuned_name(path: Path) -> str:
 def load_tuned_backbone(path: Path) -> "Timm":
     import timm
 
-    state, notes = read_tensors(path)
+    state, metadata = read_tensors(path)
     with report_load_errors(str(path)):
-        network = timm.create_model(notes["spec"], pretrained=False, num_classes=0)
+        network = timm.create_model(metadata["spec"], pretrained=False, num_classes=0)
         network.load_state_dict(state)
-    return Timm(notes["name"], notes["spec"], network, tuned=True)
+    return Timm(metadata["name"], metadata["spec"], network, is_tuned=True)
 
 
 class Timm(Backbone):
-    def __init__(self, name: str, spec: str, network: Any, tuned: bool = False) -> None:
+    def __init__(self, name: str, model_name: str, network: Any, is_tuned: bool = False) -> None:
         from timm.data.config import resolve_model_data_config
 
         self.name = name
-        self.spec = spec
-        self.tuned = tuned
+        self.model_name = model_name
         self.network = network.eval().requires_grad_(False)
         self.architecture = network.pretrained_cfg["architecture"]
-        self._data_config = config = resolve_model_data_config(network)
-        size = config["input_size"][1:]
-        mean = tuple(config["mean"])
-        mode = _RESIZE_MODES[config["crop_mode"]]
-        resize = normalize_size([int(side / config["crop_pct"]) for side in size])
-        fill = tuple(round(255 * value) * (mode == "longest") for value in mean)
-        self.preprocess = Preprocess(
-            normalize_size(size), mean, tuple(config["std"]), config["interpolation"], resize, 1, mode, fill
-        )
-        sample = compute_features(network, torch.zeros(1, 3, *size))
-        self.shapes = {kind: tuple(values.shape[1:]) for kind, values in sample.items()}
-        self.add_token_kinds(network)
+        self._is_tuned = is_tuned
+        self._data_config = resolve_model_data_config(network)
+        self.preprocess = _create_preprocess(self._data_config)
+        sample = self.create_tower()(torch.zeros(1, 3, *self.preprocess.shape))
+        self.spec = BackboneSpec({kind: tuple(values.shape[1:]) for kind, values in sample.items()})
+        self.detect_layout(network)
 
-    def transform(self, image: Image.Image) -> Tensor:
+    def get_weights(self) -> dict[str, Tensor]:
+        return dict(self.network.state_dict())
+
+    def create_tower(self) -> ImageTower:
+        return ImageTower(self.network, self.layout)
+
+    def compute_reference(self, images: Tensor) -> Tensor:
+        pooled: Tensor = self.network(images)
+        return pooled
+
+    def transform_image(self, image: Image.Image) -> Tensor:
         from timm.data.transforms_factory import create_transform
 
         inputs: Tensor = create_transform(**self._data_config)(image)
         return inputs
 
-    def reference(self, images: Tensor) -> Tensor:
-        pooled: Tensor = self.network(images)
-        return pooled
-
-    def encoder(self, device: torch.device, dtype: torch.dtype) -> Encoder:
-        if self.layout:
-            return LibraryTower(self.network, self.layout, device, dtype)
-        network = copy.deepcopy(self.network)
-        fold_batch_norms(network)
-        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        keep_stem_in_float32(network)
-
-        def encode(images: Tensor, kinds: Collection[str]) -> dict[str, Tensor]:
-            with autocast(device, dtype):
-                return compute_features(network, images)
-
-        return encode
-
     def save_companions(self, store_directory: Path) -> None:
-        if self.tuned and not (store_directory / TUNED_WEIGHTS_FILE).exists():
-            save_tuned_network(store_directory / TUNED_WEIGHTS_FILE, self.spec, self.network)
+        if self._is_tuned and not (store_directory / TUNED_WEIGHTS_FILE).exists():
+            self.save_weights(store_directory / TUNED_WEIGHTS_FILE)
+
+    def save_weights(self, path: Path) -> None:
+        """Write the file that `load_tuned_backbone` reads."""
+        weights = self.get_weights()
+        write_tensors(path, weights, {"spec": self.model_name, "name": f"tuned-{compute_tensors_digest(weights)[:8]}"})
 
 
-def compute_features(network: Any, images: Tensor) -> dict[str, Tensor]:
-    """Return the pooled vector and, for a convolutional network, the last map as [height, width, channels]."""
-    output = network.forward_features(images)
-    if not isinstance(output, Tensor):  # CoaT and CrossViT return a tensor per scale.
-        return {"pooled": network.forward_head(output, pre_logits=True)}
-    features = {"pooled": network.forward_head(output.float(), pre_logits=True)}
-    if output.ndim == 4 and output.shape[1] == network.num_features:
-        features["map"] = output.permute(0, 2, 3, 1)
-    return features
-
-
-def fold_batch_norms(network: nn.Module) -> None:
-    """In a ResNet, merge each batch norm into the convolution before it."""
-    from timm.models.resnet import ResNet
-
-    if not isinstance(network, ResNet):
-        return
-    for module in list(network.modules()):
-        children = list(module.named_children())
-        for (conv_name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):  # noqa: RUF007
-            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
-                setattr(module, conv_name, nn.utils.fuse_conv_bn_eval(conv, norm))
-                setattr(module, norm_name, nn.Identity())
+def _create_preprocess(data_config: dict[str, Any]) -> Preprocess:
+    _, *size = data_config["input_size"]
+    mean = tuple(data_config["mean"])
+    resize_mode = _RESIZE_MODES[data_config["crop_mode"]]
+    return Preprocess(
+        size=normalize_size(size),
+        mean=mean,
+        std=tuple(data_config["std"]),
+        interpolation=data_config["interpolation"],
+        resize=normalize_size([int(side / data_config["crop_pct"]) for side in size]),
+        resize_mode=resize_mode,
+        fill=tuple(round(255 * value) if resize_mode == "longest" else 0 for value in mean),
+    )

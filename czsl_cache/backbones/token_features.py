@@ -1,6 +1,6 @@
 """The kinds of feature that every vision transformer provides, as functions of its tokens."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,21 +37,29 @@ class TokenLayout(NamedTuple):
     def get_grid(self, images: Tensor) -> tuple[int, int]:
         return images.shape[2] // self.patch_size, images.shape[3] // self.patch_size
 
-    def summarize_blocks(self, outputs: Iterable[tuple[int, Tensor]], kinds: Collection[str]) -> dict[str, Tensor]:
-        """Return the `kinds` that derive from blocks' outputs, each given as (block index, tokens).
+    def select_blocks(self, kinds: Collection[str]) -> list[int]:
+        """Return the indices of the blocks whose outputs `kinds` need. The last block is always among them."""
+        return list(self.summarized_blocks) if "layers" in kinds or "spread" in kinds else [self.depth - 1]
+
+    def summarize_blocks(self, block_outputs: Sequence[Tensor], kinds: Collection[str]) -> dict[str, Tensor]:
+        """Return `layers` and `spread`, if in `kinds`, of the tokens after each of `summarized_blocks`.
 
         `layers` has the class token, if there is one, and the patches' mean; `spread` has their standard deviation.
         """
+        if "layers" not in kinds and "spread" not in kinds:
+            return {}
         layers = []
         spread = []
-        for index, tokens in outputs:
-            if index in self.summarized_blocks and ("layers" in kinds or "spread" in kinds):
-                patches = tokens[:, self.prefix_count :].float()
-                mean = patches.mean(1, keepdim=True)
-                layers.append(torch.cat([tokens[:, :1], mean], dim=1) if self.prefix_count else mean)
-                if "spread" in kinds:
-                    spread.append((patches - mean).square().mean(1).sqrt())
-        return {kind: torch.stack(v, dim=1) for kind, v in (("layers", layers), ("spread", spread)) if v}
+        for tokens in block_outputs:
+            patches = tokens[:, self.prefix_count :].float()
+            mean = patches.mean(1, keepdim=True)
+            layers.append(torch.cat([tokens[:, :1], mean], dim=1) if self.prefix_count else mean)
+            if "spread" in kinds:
+                spread.append((patches - mean).square().mean(1).sqrt())
+        features = {"layers": torch.stack(layers, dim=1)}
+        if spread:
+            features["spread"] = torch.stack(spread, dim=1)
+        return features
 
     def summarize_output(self, tokens: Tensor, grid: tuple[int, int], kinds: Collection[str]) -> dict[str, Tensor]:
         """Return `grid` and `tokens`, if in `kinds`, of the final normalised tokens of a `grid` of patches.

@@ -8,14 +8,15 @@ import numpy as np
 from PIL import Image
 
 from ..images.decoding import decode_image
-from ..images.views import VIEW_PATTERN as VIEW_PATTERN
-from ..images.views import Geometry, Size, expand_size
-from ..images.views import ResizeMode as ResizeMode
+from ..images.views import Geometry, ResizeMode, Size, expand_size
 
 
 def normalize_size(size: int | tuple[int, ...] | list[int]) -> Size:
     """Return a square size as one integer, and any other as (height, width)."""
-    return size if isinstance(size, int) else size[0] if size[0] == size[1] else (size[0], size[1])
+    if isinstance(size, int):
+        return size
+    height, width = size
+    return height if height == width else (height, width)
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,10 @@ class Preprocess:
     def geometry(self) -> Geometry:
         return Geometry(self.shape, self.interpolation, self.resize, self.resize_mode, self.fill, self.patch_size)
 
-    def open(self, content: bytes) -> Image.Image:
+    def decode_image(self, content: bytes) -> Image.Image:
         """Decode a file's content at a resolution that suffices for every view."""
         return decode_image(content, self.geometry.min_decoded_side)
 
-    def view(self, image: Image.Image, view: str, key: str) -> np.ndarray:
+    def render_view(self, image: Image.Image, view: str, key: str = "") -> np.ndarray:
         """Return a view's uint8 pixels [height, width, 3]. `key` seeds the random views."""
         return self.geometry.render_view(image, view, key)

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from ..data import splits
 from ..data.dataset import TRAIN, UNSPLIT, Dataset
 from ..data.schema import UNKNOWN
+from ..data.splits.generation import DEFAULT_SHARE, complete_split, get_missing_splits, is_usable_split
+from ..data.splits.groups import get_contained_pairs, hash_pairs, hash_texts
+from ..data.splits.splitter import PreviousSplit
 from ..errors import DamagedFileError, RunError, UserError
 from ..runtime.logging import logger
 from ..storage.arrays import read_arrays, write_arrays
-from .signatures import find_units
+from .signatures import find_group_ids
 from .store import find_first_indices
 
 DIRECTORY = "splits"
@@ -28,6 +30,17 @@ class SplitRecord(NamedTuple):
     split: np.ndarray
     held_out_pair_hashes: np.ndarray
     held_out_pair_sets: np.ndarray
+
+
+class _RowHashes(NamedTuple):
+    """What identifies a data set's rows and pairs in a record."""
+
+    keys: np.ndarray
+    names: np.ndarray
+    pairs: np.ndarray
+    """Of the distinct pairs."""
+    pair_indices: np.ndarray
+    """[rows, values in a cell]: indices into `pairs`, padded with UNKNOWN."""
 
 
 def list_split_records(cache_directory: Path, dataset: Dataset | None = None) -> list[Path]:
@@ -52,8 +65,9 @@ def _hash_inputs(dataset: Dataset, keys: np.ndarray, file_count: int) -> np.ndar
     digest = xxhash.xxh3_128(repr((dataset.attrs, dataset.objs, file_count)).encode())
     for array in (keys, dataset.pair, dataset.split):
         digest.update(array.tobytes())
-    for label_column in dataset.named_columns:
-        digest.update(ascii(label_column.values).encode() + label_column.targets.tobytes())
+    if dataset.has_description_file:  # Otherwise the pairs hold all the labels.
+        for label_column in dataset.columns:
+            digest.update(ascii(label_column.values).encode() + label_column.targets.tobytes())
     for column in (dataset.images, dataset.groups, dataset.embedding_digests):
         digest.update(b"\1" if column is None else "\0".join(column.tolist()).encode(errors="surrogatepass"))
     return np.array(digest.hexdigest())
@@ -83,7 +97,7 @@ def make_stable_split(
     keys: np.ndarray,
     file_count: int,
     seed: int = 0,
-    share: float = splits.DEFAULT_SHARE,
+    share: float = DEFAULT_SHARE,
     save: bool = True,
 ) -> Dataset:
     """Complete the split of `dataset`, keeping the assignments recorded for it.
@@ -94,41 +108,22 @@ def make_stable_split(
         seed, share: As for `complete_split`. Each combination has a separate record.
         save: Whether to record the result. A split that is not usable is never recorded.
     """
-    if not (targets := splits.get_missing_splits(dataset)):
+    targets = get_missing_splits(dataset)
+    if not targets:
         return dataset
-    # Assignments made under another group column would put most groups in several splits.
-    variant = xxhash.xxh3_64_hexdigest(ascii((targets, seed, share, (dataset.group_column or "").casefold())).encode())
+    variant = _hash_variant(dataset, seed, share)
     path = cache_directory / DIRECTORY / f"{_hash_label_path(dataset)}-{variant}.npz"
     record = read_split_record(path) if path.exists() else None
     input_digest = _hash_inputs(dataset, keys, file_count)
     if record and record.input_digest == input_digest:
         return dataset.with_split(record.split[: len(dataset)])
 
-    names = dataset.images.tolist()
-    row_pairs = splits.get_contained_pairs(dataset)
-    pairs = np.setdiff1d(row_pairs, [UNKNOWN])
-    key_hashes = splits.hash_texts(key or name for key, name in zip(keys.astype(str).tolist(), names, strict=True))
-    name_hashes = splits.hash_texts(names)
-    pair_hashes = splits.hash_pairs(dataset, pairs)
-    previous = None
-    if record := record or _find_related_record(path.parent, variant, key_hashes):
-        by_key = _look_up_splits(record.key_hashes, record.split, key_hashes)
-        row_splits = np.where(by_key == UNSPLIT, _look_up_splits(record.name_hashes, record.split, name_hashes), by_key)
-        row_splits[~np.isin(row_splits, (TRAIN, *targets))] = UNSPLIT
-        recorded = _look_up_splits(record.held_out_pair_hashes, record.held_out_pair_sets, pair_hashes)
-        if 2 * (row_splits != UNSPLIT).sum() >= min(len(row_splits), len(record.split)):
-            row_pair_splits = np.where(row_pairs == UNKNOWN, UNSPLIT, recorded[np.searchsorted(pairs, row_pairs)])
-            previous = splits.PreviousSplit(row_splits, row_pair_splits.max(axis=1))
-    result = splits.complete_split(dataset, find_units(cache_directory, dataset, keys), seed, share, previous)
-    if save and splits.is_usable_split(result, targets):
-        pair_splits = np.full(len(pairs), UNSPLIT, np.int8)
-        for split in sorted((TRAIN, *targets), reverse=True):
-            pair_splits[np.isin(pairs, row_pairs[result.split == split])] = split
-        if previous:  # A pair that groups spread over val and test keeps its recorded split.
-            pair_splits = np.where((pair_splits != TRAIN) & (recorded != UNSPLIT), recorded, pair_splits)
-        mask = pair_splits > TRAIN
-        latest = SplitRecord(input_digest, key_hashes, name_hashes, result.split, pair_hashes[mask], pair_splits[mask])
-        latest = _merge_records(latest, record, pair_hashes) if record and previous else latest
+    hashes = _hash_rows(dataset, keys)
+    record = record or _find_related_record(path.parent, variant, hashes.keys)
+    previous = _read_previous_split(record, hashes, targets) if record else None
+    result = complete_split(dataset, find_group_ids(cache_directory, dataset, keys), seed, share, previous)
+    if save and is_usable_split(result, targets):
+        latest = _create_record(input_digest, hashes, result.split, targets, record if previous else None)
         try:
             write_arrays(path, latest._asdict(), compress=False)
         except (OSError, RunError) as error:  # Training may read a cache that it cannot write.
@@ -136,9 +131,69 @@ def make_stable_split(
     return result
 
 
+def _hash_variant(dataset: Dataset, seed: int, share: float) -> str:
+    """Hash the options of a split. Assignments under another group column would put most groups in several splits."""
+    options = [get_missing_splits(dataset), seed, share, (dataset.group_column or "").casefold()]
+    if dataset.has_description_file and dataset.split_policy != "random":  # A key is omitted at its default.
+        options.append(dataset.split_policy)
+    return xxhash.xxh3_64_hexdigest(ascii(tuple(options)).encode())
+
+
+def _hash_rows(dataset: Dataset, keys: np.ndarray) -> _RowHashes:
+    names = dataset.images.tolist()
+    row_pairs = get_contained_pairs(dataset)
+    pairs = np.setdiff1d(row_pairs, [UNKNOWN])
+    return _RowHashes(
+        keys=hash_texts(key or name for key, name in zip(keys.astype(str).tolist(), names, strict=True)),
+        names=hash_texts(names),
+        pairs=hash_pairs(dataset, pairs),
+        pair_indices=np.where(row_pairs == UNKNOWN, UNKNOWN, np.searchsorted(pairs, row_pairs)),
+    )
+
+
+def _read_previous_split(record: SplitRecord, hashes: _RowHashes, targets: tuple[int, ...]) -> PreviousSplit | None:
+    """Return the recorded assignments of the rows, or None if fewer than half of them have one."""
+    by_key = _look_up_splits(record.key_hashes, record.split, hashes.keys)
+    by_name = _look_up_splits(record.name_hashes, record.split, hashes.names)
+    row_splits = np.where(by_key == UNSPLIT, by_name, by_key)
+    row_splits[~np.isin(row_splits, (TRAIN, *targets))] = UNSPLIT
+    if 2 * (row_splits != UNSPLIT).sum() < min(len(row_splits), len(record.split)):
+        return None
+    pair_splits = _look_up_splits(record.held_out_pair_hashes, record.held_out_pair_sets, hashes.pairs)
+    row_pair_splits = np.where(hashes.pair_indices == UNKNOWN, UNSPLIT, pair_splits[hashes.pair_indices])
+    return PreviousSplit(row_splits, row_pair_splits.max(axis=1))
+
+
+def _create_record(
+    input_digest: np.ndarray,
+    hashes: _RowHashes,
+    split: np.ndarray,
+    targets: tuple[int, ...],
+    earlier: SplitRecord | None,
+) -> SplitRecord:
+    """Return the record of `split`, which kept the assignments of `earlier`."""
+    pair_splits = np.full(len(hashes.pairs), UNSPLIT, np.int8)
+    for target in sorted((TRAIN, *targets), reverse=True):
+        indices = hashes.pair_indices[split == target]
+        pair_splits[indices[indices != UNKNOWN]] = target
+    if earlier:  # A pair that groups spread over val and test keeps its recorded split.
+        recorded = _look_up_splits(earlier.held_out_pair_hashes, earlier.held_out_pair_sets, hashes.pairs)
+        pair_splits = np.where((pair_splits != TRAIN) & (recorded != UNSPLIT), recorded, pair_splits)
+    is_held_out = pair_splits > TRAIN
+    held_out = hashes.pairs[is_held_out], pair_splits[is_held_out]
+    latest = SplitRecord(input_digest, hashes.keys, hashes.names, split, *held_out)
+    return _merge_records(latest, earlier, hashes.pairs) if earlier else latest
+
+
 def _merge_records(latest: SplitRecord, earlier: SplitRecord, pair_hashes: np.ndarray) -> SplitRecord:
     """Append the rows and held-out pairs that are no longer in the labels, in case they are added again."""
     rows = ~np.isin(earlier.key_hashes, latest.key_hashes)
     pairs = ~np.isin(earlier.held_out_pair_hashes, pair_hashes)
-    columns = zip(latest[1:], earlier[1:], (rows, rows, rows, pairs, pairs), strict=True)
-    return SplitRecord(latest.input_digest, *(np.concatenate([new, old[mask]]) for new, old, mask in columns))
+    return SplitRecord(
+        latest.input_digest,
+        np.concatenate([latest.key_hashes, earlier.key_hashes[rows]]),
+        np.concatenate([latest.name_hashes, earlier.name_hashes[rows]]),
+        np.concatenate([latest.split, earlier.split[rows]]),
+        np.concatenate([latest.held_out_pair_hashes, earlier.held_out_pair_hashes[pairs]]),
+        np.concatenate([latest.held_out_pair_sets, earlier.held_out_pair_sets[pairs]]),
+    )

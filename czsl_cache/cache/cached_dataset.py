@@ -1,8 +1,8 @@
 """A data set joined to one store, with feature tables and text towers that later runs in the process reuse."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -15,27 +15,32 @@ from ..data.dataset import Dataset
 from ..directories import Folders
 from ..errors import NotCachedError, format_call
 from .reader import FeatureTable
+from .shards import KEY_DTYPE
 from .store import Feature, Store
 
-
-class _FileCache[Value]:
-    """Keeps the `size` most recently used values that were loaded from files, until those files change."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._values: dict[Hashable, Value] = {}
-
-    def get(self, paths: Iterable[Path], parameters: Hashable, load: Callable[[], Value]) -> Value:
-        statuses = {path.absolute(): path.stat() for path in paths if path.exists()}
-        key = (parameters, *((path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in statuses.items()))
-        self._values[key] = value = self._values.pop(key) if key in self._values else load()
-        if len(self._values) > self._size:
-            del self._values[next(iter(self._values))]
-        return value
+_FileVersions = tuple[tuple[Path, int, int, int], ...]
 
 
-_table_cache = _FileCache[FeatureTable](8)
-_tower_cache = _FileCache[TextEncoder](1)
+def _read_file_versions(paths: Iterable[Path]) -> _FileVersions:
+    statuses = {path.absolute(): path.stat() for path in paths if path.exists()}
+    return tuple((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses.items())
+
+
+@lru_cache(maxsize=8)
+def _load_table(
+    store: Store, feature: Feature, keys: bytes, device: torch.device, file_versions: _FileVersions
+) -> FeatureTable:
+    """`file_versions` only completes the key, so that a table is loaded again after its shards change."""
+    return FeatureTable(store.open_shards(feature), np.frombuffer(keys, KEY_DTYPE), device)
+
+
+@lru_cache(maxsize=1)
+def _load_text_tower(
+    store: Store, device: torch.device, dtype: torch.dtype, file_versions: _FileVersions
+) -> TextEncoder:
+    if store.spec.text_tower == "causal":
+        return TextTower.load(store.directory, device, dtype)
+    return SiglipTextTower.load(store.directory, device, dtype)
 
 
 @dataclass
@@ -58,26 +63,22 @@ class CachedDataset:
 
     def get_table(self, feature: Feature) -> FeatureTable:
         if feature not in self._tables:
-            self._tables[feature] = _table_cache.get(
-                self.store.list_shard_paths(feature),
-                (self.keys.tobytes(), self.device),
-                lambda: FeatureTable(self.store.open_shards(feature), self.keys, self.device),
-            )
+            keys = self.keys.astype(KEY_DTYPE, copy=False).tobytes()
+            file_versions = _read_file_versions(self.store.list_shard_paths(feature))
+            self._tables[feature] = _load_table(self.store, feature, keys, self.device, file_versions)
         return self._tables[feature]
 
     def get_text_tower(self, device: torch.device, dtype: torch.dtype) -> TextEncoder | None:
-        if not self.store.has_text_encoder:
+        if not self.store.spec.has_text_tower:
             return None
-        load = partial(
-            (TextTower if self.store.has_text else SiglipTextTower).load, self.store.directory, device, dtype
-        )
-        return _tower_cache.get([self.store.directory / TEXT_TOWER_FILE], (device, dtype), load)
+        file_versions = _read_file_versions([self.store.directory / TEXT_TOWER_FILE])
+        return _load_text_tower(self.store, device, dtype, file_versions)
 
     def require_features(self, features: Iterable[Feature], rows: np.ndarray | slice = slice(None)) -> None:
         """Raise `NotCachedError` unless all `rows` have all `features`."""
-        missing = {f: table.is_missing for f in features if (table := self.get_table(f)).is_missing[rows].any()}
+        missing = [feature for feature in features if self.get_table(feature).is_missing[rows].any()]
         if missing:
-            is_missing = np.any(list(missing.values()), axis=0)
+            is_missing = np.any([self.get_table(feature).is_missing for feature in missing], axis=0)
             raise NotCachedError(
                 f"{is_missing.sum():,} of the {len(is_missing):,} images of {self.dataset.name} (such as "
                 f"{self.dataset.images[is_missing.argmax()]}) lack some of the {self.store.name} features "

@@ -8,8 +8,9 @@ import numpy as np
 import xxhash
 
 from ..backbones.registry import canonicalize_name, get_short_names, load_backbone
+from ..backbones.spec import BackboneSpec
 from ..data.dataset import Dataset
-from ..data.splits import get_missing_splits
+from ..data.splits.generation import get_missing_splits
 from ..errors import UserError, format_items
 from ..images.decoding import compute_content_key
 from ..images.names import normalize_image_name
@@ -41,7 +42,8 @@ def import_embeddings(path: Path, dataset: Dataset, backbone_name: str, cache: P
     if name in get_short_names() or ":" in name:
         backbone = load_backbone(name)
         identity = {"weights": backbone.identity["weights"]}
-        if pooled.shape[1:] != (shape := backbone.shapes["pooled"]):
+        shape = backbone.spec.shapes["pooled"]
+        if pooled.shape[1:] != shape:
             raise UserError(f"{path} has embeddings of size {pooled.shape[1]}, but {name} gives {shape[0]}.")
     else:
         logger.info(f"'{name}' is not a known backbone, so heads get no text tower and predict only from embeddings.")
@@ -54,8 +56,8 @@ def import_embeddings(path: Path, dataset: Dataset, backbone_name: str, cache: P
     image_index.skipped = {}
     keys, rows = np.unique(image_index.keys, return_index=True)
     identity["imported"] = compute_content_key(keys.tobytes() + pooled[rows].tobytes())
-    text_support = (backbone.has_text, backbone.has_fixed_text) if backbone else (False, False)
-    store = Store.create(cache, name, identity, {"pooled": pooled.shape[1:]}, *text_support)
+    spec = BackboneSpec({"pooled": pooled.shape[1:]}, backbone.spec.text_tower if backbone else "none")
+    store = Store.create(cache, name, identity, spec)
     if backbone:
         backbone.save_companions(store.directory)
     for start in range(0, len(rows), _SHARD_ROW_COUNT):

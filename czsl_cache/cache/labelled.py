@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data import splits
-from ..data.catalog import load_dataset
 from ..data.dataset import TEST, TRAIN, VAL, Dataset
+from ..data.loading import load_dataset
+from ..data.splits import generation
+from ..data.splits.groups import group_rows
 from ..directories import Folders
 from ..runtime.logging import logger
 from .assignments import make_stable_split
 from .manifest import ImageIndex, index_images, list_cached_images
-from .signatures import find_units
+from .signatures import find_group_ids
 
 
 def load_indexed_dataset(data: str | Path, folders: Folders) -> tuple[Dataset, ImageIndex]:
@@ -40,19 +41,21 @@ def load_labelled_keys(data: str, folders: Folders) -> tuple[Dataset, np.ndarray
     Omitted are skipped images, copies that would leak into val or test, and rows that fit no split.
     """
     dataset, keys, image_index = load_readable_rows(data, folders)
-    if (copies := find_leaked_copies(dataset, keys)).any():
-        val_count, test_count = (np.sum(copies & (dataset.split == split)) for split in (VAL, TEST))
+    copies = find_leaked_copies(dataset, keys)
+    if copies.any():
+        val_count = np.sum(dataset.split[copies] == VAL)
+        test_count = np.sum(dataset.split[copies] == TEST)
         logger.info(
             f"Leaving {copies.sum():,} images out of the metrics: {val_count:,} in val that are copies of train "
             f"images, and {test_count:,} in test that are copies of train or val images."
         )
         dataset = dataset.select_rows(~copies)
         keys = keys[~copies]
-    if len(dataset) and splits.get_missing_splits(dataset):
+    if len(dataset) and generation.get_missing_splits(dataset):
         dataset = make_stable_split(folders.cache, dataset, keys, image_index.file_count, save=b"" not in keys)
-        description = f"{splits.describe_split(dataset)}. {splits.describe_grouping(dataset)}"
+        description = f"{generation.describe_split(dataset)}. {generation.describe_grouping(dataset)}"
         logger.info(f"{dataset.name} has no val split, so a seeded split was made: {description}")
-        assigned = splits.find_assigned_rows(dataset)
+        assigned = generation.find_assigned_rows(dataset)
         dataset = dataset.select_rows(assigned)
         keys = keys[assigned]
     return dataset, keys
@@ -78,7 +81,7 @@ def find_leaked_copies(dataset: Dataset, keys: np.ndarray) -> np.ndarray:
     if dataset.published or not (dataset.split > TRAIN).any():
         return np.zeros(len(dataset), bool)
     if dataset.embedding_digests is not None:
-        copies = splits.group_rows(keys, dataset.embedding_digests)
+        copies = group_rows(keys, dataset.embedding_digests)
     else:
         copies = np.unique(keys, return_inverse=True)[1]
     first_splits = np.full(len(dataset), TEST, dataset.split.dtype)
@@ -91,6 +94,6 @@ def make_grouped_folds(dataset: Dataset, keys: np.ndarray, cache_directory: Path
 
     `dataset` and `keys` are the result of `load_labelled_keys`. Test rows are UNSPLIT in every fold.
     """
-    folds = splits.make_folds(dataset, find_units(cache_directory, dataset, keys), count)
-    logger.info(f"Made {count} folds. {splits.describe_grouping(dataset)}")
+    folds = generation.make_folds(dataset, find_group_ids(cache_directory, dataset, keys), count)
+    logger.info(f"Made {count} folds. {generation.describe_grouping(dataset)}")
     return folds

@@ -10,8 +10,9 @@ from typing import TypedDict
 
 import numpy as np
 
-from ..data.catalog import has_labels_file, load_dataset
 from ..data.dataset import Dataset
+from ..data.loading import load_dataset
+from ..data.sources import has_labels_file
 from ..errors import DamagedFileError, UserError, create_unknown_name_error, format_items
 from ..storage.atomic import PARTIAL_SUFFIX
 from .assignments import list_split_records, read_split_record
@@ -179,11 +180,11 @@ def _find_removed_names(
 
 
 class DeletionPlan:
-    """A planned deletion from the cache, whose size in `bytes` is available before `delete_features` runs."""
+    """A planned deletion from the cache, whose `byte_count` is available before `delete_features` runs."""
 
     def __init__(self, cache: Path, backbone: str | None, feature: str | None, dataset: Dataset | None) -> None:
         self.stores = _select_stores(cache, backbone)
-        self.bytes = 0
+        self.byte_count = 0
         self._steps: list[Callable[[], None]] = []
 
         shards = _select_shards(self.stores, feature)
@@ -195,12 +196,12 @@ class DeletionPlan:
                 self._plan_store_removal()
 
     def _plan_shard_removal(self, paths: Collection[Path]) -> None:
-        self.bytes += _sum_sizes(paths)
+        self.byte_count += _sum_sizes(paths)
         self._steps += [path.unlink for path in paths]
 
     def _plan_store_removal(self) -> None:
         for store in self.stores:
-            self.bytes += _sum_sizes(store.list_weight_paths())
+            self.byte_count += _sum_sizes(store.list_weight_paths())
             self._steps.append(partial(shutil.rmtree, store.directory))
 
     def _plan_dataset_removal(
@@ -238,7 +239,7 @@ class DeletionPlan:
     def _plan_row_removal(self, shard: Shard, removed_keys: set[bytes]) -> None:
         kept_rows = np.flatnonzero([key not in removed_keys for key in shard.keys.tolist()])
         if len(kept_rows) < len(shard.keys):
-            self.bytes += round(shard.path.stat().st_size * (1 - len(kept_rows) / len(shard.keys)))
+            self.byte_count += round(shard.path.stat().st_size * (1 - len(kept_rows) / len(shard.keys)))
             self._steps.append(partial(shard.retain_rows, kept_rows))
 
     def delete_features(self) -> None:

@@ -15,7 +15,6 @@ import numpy as np
 
 from ..data.dataset import Dataset
 from ..images.decoding import compute_content_key, compute_content_keys
-from ..images.reader import Locator
 from ..storage.documents import read_json, write_json
 from ..storage.locks import create_lock
 from .shards import KEY_DTYPE
@@ -110,15 +109,13 @@ def _get_root_manifest_path(cache: Path, root: Path) -> Path:
 
 def list_cached_images(cache: Path, root: Path, name: str) -> list[str]:
     """Return the image names extracted from the directory `root` or, if it was moved, for the data set `name`."""
-    paths = (
-        [path]
-        if (path := _get_root_manifest_path(cache, root)).exists()
-        else [
-            other
-            for other in list_manifest_paths(cache)
-            if any(entry["name"] == name for entry in read_summary(other)["sets"].values())
+    paths = [_get_root_manifest_path(cache, root)]
+    if not paths[0].exists():
+        paths = [
+            path
+            for path in list_manifest_paths(cache)
+            if any(entry["name"] == name for entry in read_summary(path)["sets"].values())
         ]
-    )
     return sorted({image for path in paths for image in read_manifest(path)["images"]})
 
 
@@ -171,7 +168,7 @@ def scan_images(cache: Path, dataset: Dataset) -> ImageIndex:
     entries = [manifest["images"].get(name, _UNKNOWN_ENTRY) for name in names]
     index = ImageIndex(
         keys=np.array([key for key, _ in entries], KEY_DTYPE),
-        paths=list(map(Locator(dataset.roots).find, names)),
+        paths=list(map(dataset.create_image_reader().find_path, names)),
         fingerprints=[fingerprint for _, fingerprint in entries],
         skipped=_select_names(manifest["skipped"], names),
         embedding_digests=_select_names(manifest["embeddings"], names),

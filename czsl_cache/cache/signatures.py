@@ -1,14 +1,13 @@
-"""The cached perceptual signature of each content key, and the units of related images."""
+"""The cached perceptual signature of each content key, and the groups of related images."""
 
 from pathlib import Path
 
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..data.splits import group_rows
+from ..data.splits.groups import group_rows
 from ..errors import RunError
-from ..images.decoding import ImageReadError, compute_content_key, decode_image, map_images, read_image_bytes
-from ..images.reader import Locator
+from ..images.decoding import ImageReadError, compute_content_key, decode_image, map_images
 from ..images.signatures import (
     SIGNATURE_LENGTH,
     SIGNATURE_MIN_SIDE,
@@ -57,23 +56,25 @@ def load_signatures(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -
         signatures[selected] = stored[shard_rows[selected]]
 
     is_missing = (shard_indices[inverse] < 0) & (keys != b"")
-    locator = Locator(dataset.roots)
-    paths = {
-        int(inverse[row]): path for row in np.flatnonzero(is_missing) if (path := locator.find(dataset.images[row]))
+    reader = dataset.create_image_reader()
+    missing_names = {
+        int(inverse[row]): dataset.images[row]
+        for row in np.flatnonzero(is_missing)
+        if reader.find_path(dataset.images[row])
     }
 
-    def compute_for_key(index: int) -> np.ndarray:
-        content = read_image_bytes(paths[index])
+    def compute_signature(index: int) -> np.ndarray:
+        content = reader.read_bytes(missing_names[index])
         if compute_content_key(content) != distinct_keys[index].decode():
             raise ImageReadError("changed since it was hashed")
         return compute_signatures([render_signature_pixels(decode_image(content, SIGNATURE_MIN_SIDE))])[0]
 
-    indices = list(paths)
+    indices = list(missing_names)
     for start in range(0, len(indices), SHARD_ROW_COUNT):
         batch = indices[start : start + SHARD_ROW_COUNT]
         computed = []
         with track_progress(f"Computing signatures ({len(indices) - start:,} remaining)", len(batch)) as advance:
-            for index, signature in zip(batch, map_images(compute_for_key, batch), strict=True):
+            for index, signature in zip(batch, map_images(compute_signature, batch), strict=True):
                 advance(1)
                 if not isinstance(signature, ImageReadError):
                     signatures[index] = signature
@@ -95,7 +96,7 @@ def find_near_duplicates(cache_directory: Path, dataset: Dataset, keys: np.ndarr
     return clusters
 
 
-def find_units(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -> np.ndarray:
-    """Return each row's unit index. Identical images, near-duplicates and rows of a group share a unit."""
+def find_group_ids(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -> np.ndarray:
+    """Return each row's group id, shared by identical images, near-duplicates and equal values of the group column."""
     optional = [column for column in (dataset.groups, dataset.embedding_digests) if column is not None]
     return group_rows(keys, dataset.images, find_near_duplicates(cache_directory, dataset, keys), *optional)

@@ -1,11 +1,12 @@
 """A store is the directory of a backbone's features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
+from ..backbones.spec import BackboneSpec, Shapes, TextTowerKind
 from ..storage.documents import compute_short_digest, read_json, write_json
 from ..storage.paths import slugify
 from .shards import KEY_DTYPE, Shard, list_shard_paths, write_shard
@@ -19,8 +20,6 @@ DESCRIPTION_FILE = "backbone.json"
 
 Identity = dict[str, Any]
 """The values that determine a backbone's features, such as its weights and preprocessing."""
-Shapes = dict[str, tuple[int, ...]]
-"""The shape of an image's features, by kind."""
 
 
 class StoreDescription(TypedDict):
@@ -51,63 +50,50 @@ class Store:
     name: str
     id: str
     """A digest of `identity`."""
-    identity: Identity
-    shapes: Shapes
-    has_text: bool
-    has_fixed_text: bool = False
-    has_aspect_view: bool = False
-    """See `Backbone` for all three."""
+    identity: Identity = field(compare=False)
+    spec: BackboneSpec = field(hash=False)
 
     @classmethod
-    def create(
-        cls,
-        cache: Path,
-        name: str,
-        identity: Identity,
-        shapes: Shapes,
-        has_text: bool,
-        has_fixed_text: bool = False,
-        has_aspect_view: bool = False,
-    ) -> "Store":
+    def create(cls, cache: Path, name: str, identity: Identity, spec: BackboneSpec) -> "Store":
         """Return the store with this `name` and `identity`, creating it if necessary."""
         digest = compute_short_digest(identity, 16)
         stores = map(read_store, cache.glob(f"*-{digest}/{DESCRIPTION_FILE}"))
         directory = next((s.directory for s in stores if s.has_name(name)), cache / f"{slugify(name)}-{digest}")
-        store = cls(directory, name, digest, identity, shapes, has_text, has_fixed_text, has_aspect_view)
+        store = cls(directory, name, digest, identity, spec)
         write_json(store.directory / DESCRIPTION_FILE, {"format": FORMAT, **store.describe()}, with_checksum=True)
         return store
 
     @classmethod
     def create_for_backbone(cls, cache: Path, backbone: "Backbone") -> "Store":
         """Return the store of the features that `backbone` computes, and save the weights that training needs in it."""
-        capabilities = backbone.has_text, backbone.has_fixed_text, backbone.has_aspect_view
-        store = cls.create(cache, backbone.name, backbone.identity, backbone.shapes, *capabilities)
+        store = cls.create(cache, backbone.name, backbone.identity, backbone.spec)
         backbone.save_companions(store.directory)
         return store
 
     @classmethod
     def from_description(cls, directory: Path, stored: StoreDescription) -> "Store":
+        text_tower: TextTowerKind = "none"
+        if stored["text"]:
+            text_tower = "causal"
+        elif stored.get("fixed_text"):
+            text_tower = "fixed"
         shapes = {kind: tuple(shape) for kind, shape in stored["shapes"].items()}
-        capabilities = stored["text"], stored.get("fixed_text", False), stored.get("aspect_view", False)
-        return cls(directory, stored["name"], stored["id"], stored["identity"], shapes, *capabilities)
+        spec = BackboneSpec(shapes, text_tower, stored.get("aspect_view", False))
+        return cls(directory, stored["name"], stored["id"], stored["identity"], spec)
 
     def describe(self) -> StoreDescription:
         description: StoreDescription = {
             "name": self.name,
             "id": self.id,
             "identity": self.identity,
-            "shapes": self.shapes,
-            "text": self.has_text,
+            "shapes": self.spec.shapes,
+            "text": self.spec.text_tower == "causal",
         }
-        if self.has_fixed_text:
+        if self.spec.text_tower == "fixed":
             description["fixed_text"] = True
-        if self.has_aspect_view:
+        if self.spec.has_aspect_view:
             description["aspect_view"] = True
         return description
-
-    @property
-    def has_text_encoder(self) -> bool:
-        return self.has_text or self.has_fixed_text
 
     def has_name(self, canonical_name: str) -> bool:
         """A store that was created under a backbone's full name also has its short name."""
@@ -169,7 +155,11 @@ def read_store(path: Path) -> Store:
 def list_stores(cache: Path) -> list[Store]:
     """Return all stores, ordered by their latest shard, newest first."""
     stores = map(read_store, sorted(cache.glob(f"*/{DESCRIPTION_FILE}")))
-    return sorted(stores, key=lambda s: -max((p.stat().st_mtime_ns for p in s.directory.glob("*/*/*.h5")), default=0))
+    return sorted(stores, key=_get_latest_shard_time, reverse=True)
+
+
+def _get_latest_shard_time(store: Store) -> int:
+    return max((path.stat().st_mtime_ns for path in store.directory.glob("*/*/*.h5")), default=0)
 
 
 def find_store(cache: Path, store_id: str) -> Store | None:

@@ -1,10 +1,10 @@
 """The command line. Commands import their dependencies when they run, to keep start-up fast."""
 
-import atexit
 import errno
 import gc
 import os
 import sys
+from typing import NoReturn
 
 import click
 
@@ -81,25 +81,10 @@ def run_command(command: click.Command, arguments: list[str] | None = None) -> i
     return status if isinstance(status, int) else 0
 
 
-def main(command: click.Command = czsl) -> None:
+def main(command: click.Command = czsl) -> NoReturn:
+    """Run `command` on `sys.argv`, and raise `SystemExit` with its status."""
     # Importing torch and reading labels allocate many long-lived objects, which the collector would rescan.
     gc.set_threshold(GC_THRESHOLD)
     # Idle OpenMP threads otherwise spin, which starves the working ones on a busy machine. torch reads it at import.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    status: int | None = None
-
-    # Destroying torch's objects takes the interpreter a second or more. This handler is registered before those
-    # of the libraries that the command imports, so it runs after them and after threads are joined.
-    @atexit.register
-    def skip_interpreter_teardown() -> None:
-        if status is not None:
-            for stream in filter(None, (sys.stdout, sys.stderr)):
-                stream.flush()
-            os._exit(status)
-
-    status = run_command(command)
-    sys.exit(status)
-
-
-def train_main() -> None:
-    main(train.train_head)
+    sys.exit(run_command(command))

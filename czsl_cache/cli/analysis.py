@@ -35,12 +35,14 @@ def audit_labels(top: int | None, out: Path | None, as_json: bool, **arguments: 
     suspects = czsl_cache.audit(top=top, out=out, **arguments)
     counts = ", ".join(f"{name} {count:,}" for name, count in Counter(s["column"] for s in suspects).most_common())
     summary = f"Suspects by column: {counts}." if suspects else "No label is less probable than an alternative."
-    rows = [list((s | {"score": f"{s['score']:.3f}"}).values()) for s in suspects[: top or TERMINAL_SUSPECT_COUNT]]
     if out:
         print_result(suspects, as_json, summary, f"Wrote {out}")
-    else:
-        summary += f" Showing {len(rows)}; --out writes all." * (len(rows) < len(suspects))
-        print_result(suspects, as_json, *([Table(list(suspects[0]), rows)] if rows else []), summary)
+        return
+    shown = [suspect | {"score": f"{suspect['score']:.3f}"} for suspect in suspects[: top or TERMINAL_SUSPECT_COUNT]]
+    if len(shown) < len(suspects):
+        summary += f" Showing {len(shown)}; --out writes all."
+    tables = [Table(list(shown[0]), [list(suspect.values()) for suspect in shown])] if shown else []
+    print_result(suspects, as_json, *tables, summary)
 
 
 @click.command("search")
@@ -51,9 +53,9 @@ def audit_labels(top: int | None, out: Path | None, as_json: bool, **arguments: 
 @options.trust_code
 @options.device
 @options.add_common_options
-def search_images(query: str, top: int, as_json: bool, **arguments: Any) -> None:
+def search_images(as_json: bool, **arguments: Any) -> None:
     """Rank a data set's cached images for QUERY, a text or an image file."""
-    results = czsl_cache.load_search(preload=False, **arguments).search(query, top)
+    results = czsl_cache.search(**arguments)
     table = Table(["image", "score"], [[result["image"], f"{result['score']:.4f}"] for result in results])
     labels = "".join(f"\n  {label}" for label in results[0].get("labels", ()))
     print_result(

@@ -1,13 +1,17 @@
 """`czsl cache list`, `verify`, `remove` and `import`."""
 
 import sys
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
+import czsl_cache
+
 from ..directories import Folders
 from ..display.rendering import Table
-from ..errors import RunError, UserError, format_items
+from ..errors import UserError, format_items
 from ..storage.atomic import format_size
 from . import options
 from .output import print_result
@@ -19,19 +23,18 @@ cache_group = click.Group("cache", help="List, verify, remove and import cached 
 @options.add_common_options
 def list_features(as_json: bool, folders: Folders) -> None:
     """List each backbone's features, and the extracted data sets."""
-    from ..cache.maintenance import describe_cache
-
-    document = describe_cache(folders.cache)
+    document = czsl_cache.list_cache(folders=folders)
     rows = []
     for store in document["backbones"]:
-        identity = [store["name"] + " (imported)" * store["imported"], store["id"]]
+        store_name = f"{store['name']} (imported)" if store["imported"] else store["name"]
         for name, feature in store["features"].items():
-            rows.append([*identity, name, f"{feature['rows']:,}", format_size(feature["bytes"])])
-        rows += [[*identity, name, "", format_size(size)] for name, size in store["weights"].items()]
-    lines = [
-        f"Data: {dataset['source']}" + (f" ({len(dataset['skipped']):,} images skipped)" if dataset["skipped"] else "")
-        for dataset in document["sets"]
-    ]
+            rows.append([store_name, store["id"], name, f"{feature['rows']:,}", format_size(feature["bytes"])])
+        for name, size in store["weights"].items():
+            rows.append([store_name, store["id"], name, "", format_size(size)])
+    lines = []
+    for dataset in document["sets"]:
+        skipped = f" ({len(dataset['skipped']):,} images skipped)" if dataset["skipped"] else ""
+        lines.append(f"Data: {dataset['source']}{skipped}")
     print_result(document, as_json, Table(["backbone", "identity", "feature", "rows", "size"], rows), *lines)
 
 
@@ -40,9 +43,7 @@ def list_features(as_json: bool, folders: Folders) -> None:
 @options.add_common_options
 def verify_files(repair: bool, as_json: bool, folders: Folders) -> None:
     """Check every file against its digest."""
-    from ..cache.maintenance import verify_cache
-
-    document = verify_cache(folders.cache, repair)
+    document = czsl_cache.verify_cache(repair=repair, folders=folders)
     damaged_files = format_items(document["damaged"], None)
     if damaged_files and not repair:
         print_result(document, as_json)
@@ -58,29 +59,13 @@ def verify_files(repair: bool, as_json: bool, folders: Folders) -> None:
 @click.option("--feature", metavar="VIEW/KIND", help="Only this feature.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 @options.add_common_options
-def remove_features(
-    name: str | None,
-    backbone: str | None,
-    data: str | None,
-    feature: str | None,
-    yes: bool,
-    as_json: bool,
-    folders: Folders,
-) -> None:
+def remove_features(name: str | None, backbone: str | None, yes: bool, as_json: bool, **arguments: Any) -> None:
     """Delete the features of a backbone, of a data set, or of their intersection."""
-    from ..cache.maintenance import DeletionPlan
-    from ..data.catalog import load_dataset
-
-    if not (name or backbone or data):
-        raise click.UsageError("Name a backbone or --data. `czsl cache list` shows them.")
     if name and backbone:
         raise click.UsageError("Pass BACKBONE or --backbone, not both.")
-    removal = DeletionPlan(folders.cache, name or backbone, feature, load_dataset(data, folders.data) if data else None)
-    question = f"Delete {format_size(removal.bytes)} of features from {', '.join(s.name for s in removal.stores)}?"
-    if not yes and sys.stdin.isatty() and not click.confirm(question, err=True):
-        raise RunError("Nothing was removed.")
-    removal.delete_features()
-    print_result({"removed_bytes": removal.bytes}, as_json, f"Removed {format_size(removal.bytes)}.")
+    confirm = partial(click.confirm, err=True) if sys.stdin.isatty() and not yes else None
+    result = czsl_cache.remove_cache(name or backbone, confirm=confirm, **arguments)
+    print_result(result, as_json, f"Removed {format_size(result['removed_bytes'])}.")
 
 
 @cache_group.command("import")
@@ -90,8 +75,5 @@ def remove_features(
 @options.add_common_options
 def import_features(file: Path, data: str, backbone: str, as_json: bool, folders: Folders) -> None:
     """Import precomputed embeddings from a .npz file with the arrays `image` and `pooled`."""
-    from ..cache.importing import import_embeddings
-    from ..data.catalog import load_dataset
-
-    document = import_embeddings(file, load_dataset(data, folders.data), backbone, folders.cache)
+    document = czsl_cache.import_embeddings(file, data, backbone, folders=folders)
     print_result(document, as_json, f"Imported {document['images']:,} embeddings into {document['folder']}")

@@ -1,6 +1,5 @@
 """`czsl data get`, `init`, `check` and `split`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import click
 
 import czsl_cache
 
+from ..api.arguments import SHARE_RANGE
 from ..directories import Folders
 from ..display.datasets import format_data_init, tabulate_columns
 from ..display.results import format_data_check
@@ -23,11 +23,8 @@ data_group = click.Group("data", help="Download, describe, check and split data 
 @options.add_common_options
 def download_data(name: str, archives: tuple[str, ...], as_json: bool, folders: Folders) -> None:
     """Download and unpack mitstates, utzappos or cgqa, or generate shapes. An existing data set is not modified."""
-    from ..data.check import summarize_dataset
-    from ..data.downloads.benchmarks import get_dataset
-
-    summary = summarize_dataset(dataset := get_dataset(name, folders.data, archives))
-    print_result(summary, as_json, f"{dataset.name} is in {dataset.roots[0]}: {summary['split']}")
+    result = czsl_cache.get_data(name, archives=archives, folders=folders)
+    print_result(result, as_json, f"{result['name']} is in {result['directory']}: {result['split']}")
 
 
 @data_group.command("init")
@@ -77,28 +74,12 @@ def check_data(data: str, as_json: bool, folders: Folders) -> None:
 @click.option("--seed", type=click.IntRange(0), default=0, help="The random seed.")
 @click.option(
     "--share",
-    type=click.FloatRange(0.01, 0.3),
+    type=click.FloatRange(*SHARE_RANGE),
     help="The fraction of pairs unseen in val and in test.  [default: 0.12]",
 )
 @options.overwrite
 @options.add_common_options
-def split_data(
-    csv: Path,
-    out: Path,
-    group: str | None,
-    seed: int,
-    share: float | None,
-    overwrite: bool,
-    as_json: bool,
-    folders: Folders,
-) -> None:
+def split_data(csv: Path, as_json: bool, **arguments: Any) -> None:
     """Make a compositional split: pairs are held out, and every attribute and object stays in train."""
-    from ..cache.labelled import split_dataset
-    from ..data.check import summarize_dataset
-    from ..data.split_file import write_split_table
-    from ..data.splits import describe_grouping
-
-    dataset = write_split_table(csv, out, group, seed, share, partial(split_dataset, folders.cache), overwrite)
-    summary = summarize_dataset(dataset)
-    written = f"{out} and {dataset.source}" if dataset.named_columns else out
-    print_result(summary, as_json, f"Wrote {written}: {summary['split']}. {describe_grouping(dataset)}")
+    result = czsl_cache.split_data(csv, **arguments)
+    print_result(result, as_json, f"Wrote {' and '.join(result['files'])}: {result['split']}. {result['grouping']}")

@@ -41,7 +41,5 @@ def evaluate_run(as_json: bool, **arguments: Any) -> None:
 @options.json
 def evaluate_scores(file: Path, topk: int, as_json: bool) -> None:
     """Print the metrics of any method's scores, from a .npz file."""
-    from ..metrics.score_file import score_file
-
-    metrics = score_file(file, topk)
+    metrics = czsl_cache.score(file, topk=topk)
     print_result(metrics, as_json, Table(list(METRIC_TITLES.values()), [format_metric_cells(metrics)]))

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,6 @@ from . import options
 
 if TYPE_CHECKING:
     from ..inference.predictions import ImagePrediction
-    from ..inference.tables import TerminalTable
 
 _Writer = Callable[["ImagePrediction"], None]
 _ROWS_PER_TABLE = 200
@@ -41,49 +40,29 @@ _ROWS_PER_TABLE = 200
 @options.trust_code
 @options.device
 @options.add_common_options
-def predict_labels(
-    run: Path,
-    out: Path | None,
-    overwrite: bool,
-    trust_code: bool,
-    device: str | None,
-    as_json: bool,
-    folders: czsl_cache.Folders,
-    **arguments: Any,
-) -> None:
+def predict_labels(out: Path | None, as_json: bool, **arguments: Any) -> None:
     """Label image files, and all the images under directories."""
-    from ..inference.tables import PredictionTable, TerminalTable, open_prediction_csv
-    from ..runtime.device import retain_freed_memory
-    from ..runtime.logging import logger
-    from ..storage.outputs import OutputFile
+    if as_json:
+        writer = _open_json_writer()
+    elif out:
+        writer = _open_counter(out)
+    else:
+        writer = _open_table_writer()
+    with writer as write_result:
+        czsl_cache.predict(out=out, on_result=write_result, **arguments)
 
-    output = OutputFile(out, "predictions", [run, *arguments["images"]], overwrite) if out else None
-    if output:
-        output.check()
-    predictor = czsl_cache.load_run(run, device=device, trust_code=trust_code, folders=folders)
-    results = predictor.iterate_predictions(**arguments, show_progress=True)
-    retain_freed_memory()  # After loading, whose temporary tensors would otherwise stay resident.
-    table = PredictionTable(predictor.column_names)
+
+@contextmanager
+def _open_counter(out: Path) -> Iterator[_Writer]:
+    """Print only the number of results."""
     image_count = 0
-    novel_count = 0
-    with ExitStack() as stack:
-        writers = [stack.enter_context(open_prediction_csv(output, table))] if output else []
-        if as_json or not output:
-            writers.append(
-                stack.enter_context(_open_json_writer() if as_json else _open_table_writer(TerminalTable(table)))
-            )
-        for result in stack.enter_context(closing(results)):
-            image_count = image_count + 1
-            novel_count = novel_count + result["novel"]
-            for write_result in writers:
-                write_result(result)
-    if novel_count and not arguments["tag_novel"]:
-        logger.info(
-            f"{novel_count:,} of {image_count:,} images are unlike the training set and have no tags. "
-            "Pass --tag-novel to tag them."
-        )
-    if output and not as_json:
-        click.echo(f"Wrote the predictions for {image_count:,} images to {out}")
+
+    def count_result(result: "ImagePrediction") -> None:
+        nonlocal image_count
+        image_count += 1
+
+    yield count_result
+    click.echo(f"Wrote the predictions for {image_count:,} images to {out}")
 
 
 def _create_printer() -> Callable[[str], None]:
@@ -114,22 +93,28 @@ def _open_json_writer() -> Iterator[_Writer]:
 
 
 @contextmanager
-def _open_table_writer(table: "TerminalTable") -> Iterator[_Writer]:
+def _open_table_writer() -> Iterator[_Writer]:
     """Print the rows as a sequence of tables, each with the header. They are wrapped only on a terminal."""
     from rich.console import Console
 
+    from ..inference.tables import PredictionTable, TerminalTable
+
     print_line = _create_printer()
-    rows: list[list[object]] = []
     console = Console(file=sys.stdout, width=None if sys.stdout.isatty() else 1000)
+    table: TerminalTable | None = None
+    rows: list[list[object]] = []
 
     def flush_rows() -> None:
-        if rows:
+        if table and rows:
             with console.capture() as capture:
                 console.print(render_terminal_table(Table(table.header, rows)))
             rows.clear()
             print_line(capture.get().rstrip("\n"))
 
     def write_result(result: "ImagePrediction") -> None:
+        nonlocal table
+        if table is None:
+            table = TerminalTable(PredictionTable(list(result["columns"])))
         rows.extend(table.format_rows(result))
         if len(rows) >= _ROWS_PER_TABLE:
             flush_rows()

@@ -7,14 +7,14 @@ import click
 
 import czsl_cache
 
-from ..api.arguments import RESAMPLING_UNITS, SAMPLES_RANGE
+from ..api.arguments import RESAMPLING_UNITS, SAMPLES_RANGE, TABLE_FORMATS
 from ..directories import Folders
 from ..display.comparisons import format_comparison
 from ..display.rendering import Table
 from . import options
 from .output import print_result
 
-_FORMATS = click.Choice(["table", "csv", "markdown", "latex"], False)
+_FORMATS = click.Choice(TABLE_FORMATS, False)
 
 
 @click.command("runs")
@@ -30,41 +30,18 @@ _FORMATS = click.Choice(["table", "csv", "markdown", "latex"], False)
 @click.option("--out", type=options.FILE, help="Write a .csv, .md or .tex file.")
 @options.overwrite
 @options.add_common_options
-def list_runs(
-    directories: tuple[Path, ...],
-    where: tuple[str, ...],
-    sort: str,
-    world: str,
-    mean: bool,
-    format_name: str | None,
-    out: Path | None,
-    overwrite: bool,
-    as_json: bool,
-    folders: Folders,
-    **filters: str | None,
-) -> None:
+def list_runs(format_name: str | None, out: Path | None, as_json: bool, **arguments: Any) -> None:
     """List runs, with the settings in which they differ."""
-    from ..artifacts.run import find_runs, get_recorded_head_name
-    from ..data.catalog import get_builtin_name
-    from ..experiments import tables
-    from ..storage.outputs import OutputFile
+    from ..experiments.tables import format_cells, format_table
 
-    filters["data"] = filters["data"] and (get_builtin_name(filters["data"]) or filters["data"])
-    filters["head"] = filters["head"] and get_recorded_head_name(filters["head"])
-    conditions = [*where, *(f"{name}={value}" for name, value in filters.items() if value)]
-    directories = directories or (folders.runs,)
-    rows = tables.select_rows(find_runs(directories), world, mean, conditions, sort)
-    format_name = format_name or (tables.SUFFIXES.get(out.suffix.lower(), "table") if out else "table")
-    cells = tables.format_cells(rows, exact=format_name == "csv")
-    if format_name == "table":
-        if out:
-            raise click.UsageError("--out needs a .csv, .md or .tex file, or a --format.")
-        return print_result(rows, as_json, Table(cells[0], cells[1:]) if rows else "No runs.")
-    text = tables.FORMATS[format_name](cells)
+    rows = czsl_cache.list_runs(out=out, format=format_name, **arguments)
     if out:
-        content = text.encode("utf-8-sig" if format_name == "csv" else "utf-8", "replace")
-        OutputFile(out, "a table of runs", directories, overwrite).write(content)
-    print_result(rows, as_json, *([] if out else [text.removesuffix("\n")]))
+        print_result(rows, as_json)
+    elif format_name and format_name != "table":
+        print_result(rows, as_json, format_table(rows, format_name).removesuffix("\n"))
+    else:
+        header, *cells = format_cells(rows, exact=False)
+        print_result(rows, as_json, Table(header, cells) if rows else "No runs.")
 
 
 @click.command("compare")

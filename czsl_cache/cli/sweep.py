@@ -47,7 +47,7 @@ def sweep_settings(backbone: tuple[str, ...], no_test: bool, as_json: bool, **ar
 @options.add_common_options
 def reproduce_results(as_json: bool, **arguments: Any) -> None:
     """Train recipes over seeds, and print their metrics beside the papers'. The same command resumes."""
-    from ..experiments.reproduce import format_reproduction, reproduce_recipes
+    from ..experiments.reproduce import format_reproduction
 
-    results = reproduce_recipes(**arguments)
+    results = czsl_cache.reproduce(**arguments)
     print_result(results, as_json, *format_reproduction(results))

@@ -13,7 +13,8 @@ class CommandSyntax(CallSyntax):
         if isinstance(value, Folders):
             name = "cache_dir"
             value = value.cache
-        option = "--" + "no-" * (value is False) + _OPTIONS.get(name, name).replace("_", "-")
+        prefix = "--no-" if value is False else "--"
+        option = prefix + _OPTIONS.get(name, name).replace("_", "-")
         return option if value is None or isinstance(value, bool) else f"{option} {shlex.quote(str(value))}"
 
     def format_call(self, function: str, arguments: dict[str, object]) -> str:

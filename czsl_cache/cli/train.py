@@ -59,7 +59,7 @@ def train_head(seed: int | None, seeds: list[int] | None, no_test: bool, as_json
 @options.json
 def list_settings(head: str, as_json: bool) -> None:
     """List a head's settings with their defaults."""
-    from ..heads.registry import find_head
-
-    rows = [(name, field.default, field.description) for name, field in find_head(head).Settings.model_fields.items()]
-    print_result({name: default for name, default, _ in rows}, as_json, Table(["setting", "default", "meaning"], rows))
+    settings = czsl_cache.list_settings(head)
+    rows = [[setting["name"], setting["default"], setting["description"]] for setting in settings]
+    defaults = {setting["name"]: setting["default"] for setting in settings}
+    print_result(defaults, as_json, Table(["setting", "default", "meaning"], rows))

@@ -13,7 +13,8 @@ from .columns import Column
 from .dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset
 from .readers.cells import detect_separators, split_cell
 from .schema import UNKNOWN
-from .splits import describe_split, group_rows
+from .splits.generation import describe_split
+from .splits.groups import group_rows
 
 _Findings = Iterator[tuple[str, str, list[str]]]
 """The kind, message and affected items of each problem. A problem without items is not reported."""
@@ -99,16 +100,19 @@ def check_dataset(
         *dataset.findings,
         *_check_files(dataset, paths, keys, skipped),
         *_check_copies(dataset, keys, clusters),
+        *_check_separators(dataset),
+        *_check_coverage(dataset),
     ]
-    findings += [*_check_separators(dataset), *_check_coverage(dataset)]
     return {**summarize_dataset(dataset), "problems": create_problems(findings)}
 
 
 def _check_separators(dataset: Dataset) -> _Findings:
     """Find the separators that a table has gained since it was described."""
+    if not dataset.has_description_file:
+        return
     items = []
-    for index, column in enumerate(dataset.named_columns):
-        separators = detect_separators(column.values, is_object=index == 0)
+    for column in dataset.columns:
+        separators = detect_separators(column.values, is_object=column is dataset.obj_column)
         items += [f"{column.name}: {value}" for value in column.values if len(split_cell(value, separators)) > 1]
     yield "unsplit_values", "These look like several values each. To divide them, edit `separators`.", items
 
@@ -132,25 +136,26 @@ def _check_files(dataset: Dataset, paths: list[str | None], keys: np.ndarray, sk
     yield "skipped", "These images are omitted, because they were skipped at extraction.", items["skipped"]
 
 
-def _list_shared_units(units: np.ndarray) -> list[list[int]]:
-    """Return the rows of each unit that has several."""
+def _list_shared_groups(group_ids: np.ndarray) -> list[list[int]]:
+    """Return the rows of each group that has several."""
     members: dict[int, list[int]] = defaultdict(list)
-    for row in np.flatnonzero(np.bincount(units)[units] > 1).tolist():
-        members[units[row]].append(row)
+    for row in np.flatnonzero(np.bincount(group_ids)[group_ids] > 1).tolist():
+        members[group_ids[row]].append(row)
     return list(members.values())
 
 
 def _check_copies(dataset: Dataset, keys: np.ndarray, clusters: np.ndarray) -> _Findings:
     digests = [] if dataset.embedding_digests is None else [dataset.embedding_digests]
-    units = group_rows(keys, dataset.images, *digests)
-    copies = _list_shared_units(units)
+    group_ids = group_rows(keys, dataset.images, *digests)
+    copies = _list_shared_groups(group_ids)
 
     def describe_row(row: int) -> str:
-        obj, attr, *others = (";".join(column.get_labels(row)) or "?" for column in dataset.columns)
+        cells = [";".join(column.get_labels(row)) or "?" for column in dataset.columns]
+        obj, attr, *others = cells
         label = ", ".join([f"{attr} {obj}", *others])
         return f"{dataset.images[row]} ({label}, {(*SPLITS, 'no split')[dataset.split[row]]})"
 
-    def describe_units(selected: Iterable[list[int]]) -> list[str]:
+    def describe_groups(selected: Iterable[list[int]]) -> list[str]:
         return [" = ".join(map(describe_row, rows)) for rows in selected]
 
     def spans_splits(rows: list[int]) -> bool:
@@ -161,22 +166,22 @@ def _check_copies(dataset: Dataset, keys: np.ndarray, clusters: np.ndarray) -> _
         cells = ({tuple(column.get_labels(row)) for row in rows} - {()} for column in dataset.columns)
         return any(len(distinct_cells) > 1 for distinct_cells in cells)
 
-    near = [rows for rows in _list_shared_units(clusters) if clusters[rows[0]] and len(set(units[rows])) > 1]
+    near = [rows for rows in _list_shared_groups(clusters) if clusters[rows[0]] and len(set(group_ids[rows])) > 1]
     conflicting = list(filter(has_conflict, copies))
     redundant = [rows for rows in copies if len(set(dataset.split[rows])) == 1 and not has_conflict(rows)]
     effect = "A benchmark's split is unchanged." if dataset.published else "The metrics omit the later splits' copies."
     message = f"Duplicate images are in several splits. {effect}"
-    yield "duplicate_across_sets", message, describe_units(filter(spans_splits, copies))
+    yield "duplicate_across_sets", message, describe_groups(filter(spans_splits, copies))
     message = "Resized or re-encoded copies in several splits inflate the metrics. `czsl data split` groups them."
-    yield "near_duplicate_across_sets", message, describe_units(filter(spans_splits, near))
-    yield "conflicting_labels", "Duplicate images have conflicting labels.", describe_units(conflicting)
-    yield "duplicate", "Duplicate images count more than once.", describe_units(redundant)
+    yield "near_duplicate_across_sets", message, describe_groups(filter(spans_splits, near))
+    yield "conflicting_labels", "Duplicate images have conflicting labels.", describe_groups(conflicting)
+    yield "duplicate", "Duplicate images count more than once.", describe_groups(redundant)
 
 
 def _check_coverage(dataset: Dataset) -> _Findings:
     vocabulary = dataset.vocabulary
     obj_column, *attr_columns = dataset.columns
-    nouns = {} if dataset.named_columns else {"attr": "attribute", "obj": "object"}
+    nouns = {} if dataset.has_description_file else {"attr": "attribute", "obj": "object"}
     absent = [
         f"{nouns.get(column.name, f'{column.name}:')} {column.values[index]}"
         for column in (*attr_columns, obj_column)
@@ -188,7 +193,8 @@ def _check_coverage(dataset: Dataset) -> _Findings:
     empty = [SPLITS[split] for split in (TRAIN, VAL) if not len(dataset.get_rows(split))]
     yield "no_training_set", "These splits have no image with a pair. Label more images, or change their splits.", empty
     is_seen = np.isin(dataset.pair, vocabulary.seen)
-    seen = {SPLITS[split]: is_seen[rows] for split in (VAL, TEST) if len(rows := dataset.get_rows(split))}
+    scored_rows = {SPLITS[split]: dataset.get_rows(split) for split in (VAL, TEST)}
+    seen = {name: is_seen[rows] for name, rows in scored_rows.items() if len(rows)}
     effect = "so AUC and HM are undefined there. `czsl data split` creates splits with both."
     yield "no_unseen_pairs", f"These splits have no unseen pairs, {effect}", [name for name in seen if seen[name].all()]
     message = f"These splits have no seen pairs, {effect} For that, pairs need several images each."

@@ -24,6 +24,17 @@ class Column(ColumnSchema):
         targets[np.arange(targets.shape[1]) < lengths[:, None]] = indices
         return cls(name, values, targets.shape[1] > 1, _sort_targets(targets))
 
+    @classmethod
+    def from_labels(cls, name: str, labels: Sequence[str]) -> "Column":
+        """Return the column in which each row has exactly one of `labels`."""
+        values, indices = index_labels(labels)
+        return cls.from_indices(name, values, indices)
+
+    @classmethod
+    def from_indices(cls, name: str, values: list[str], indices: np.ndarray) -> "Column":
+        """Return the single-label column whose rows have these `indices` into `values`."""
+        return cls(name, values, False, indices.astype(np.int32)[:, None])
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Column) and self.schema == other.schema and np.array_equal(self.targets, other.targets)
 

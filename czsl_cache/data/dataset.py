@@ -1,16 +1,16 @@
-"""A labelled data set, independent of its file format."""
+"""A labelled data set, independent of its file format: rows of images, and label columns."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import xxhash
 
+from ..images.reader import ImageReader
 from .columns import Column, encode_row_pairs
-from .schema import UNKNOWN, LabelSchema, Vocabulary, index_labels
+from .schema import ATTR_COLUMN, OBJ_COLUMN, UNKNOWN, LabelSchema, PairEncoding, Vocabulary
 
 SPLITS = ("train", "val", "test")
 TRAIN = 0
@@ -18,12 +18,7 @@ VAL = 1
 TEST = 2
 UNSPLIT = -1
 
-
-class Row(NamedTuple):
-    image: str
-    attr: str
-    obj: str
-    split: int = UNSPLIT
+SplitPolicyName = Literal["compositional", "random"]
 
 
 class Finding(NamedTuple):
@@ -35,16 +30,20 @@ class Finding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dataset(LabelSchema):
+class Dataset:
+    """Each array has an entry for each row. The pairs are a view of the first two `columns`."""
+
     name: str
     source: str
     """The name or path that loads this data set."""
     roots: tuple[Path, ...]
     """The directories to which image names are relative, in the order in which they are tried."""
     images: np.ndarray
-    pair: np.ndarray
-    """UNKNOWN unless the row has an object and exactly one value in the first attribute column."""
+    columns: tuple[Column, ...]
+    """The object column, the first attribute column, then the further attribute columns."""
     split: np.ndarray
+    split_policy: SplitPolicyName = "compositional"
+    """How any missing split is made."""
     listed: dict[int, np.ndarray] = field(default_factory=dict)
     """The pairs that the field's lists give for each split. They count even where they have no image."""
     groups: np.ndarray | None = None
@@ -56,71 +55,63 @@ class Dataset(LabelSchema):
     """Whether this is a benchmark, whose split is used as it is."""
     label_path: Path | None = None
     """The resolved path of the table, of the description, or of the directory in the field's layout."""
+    has_description_file: bool = False
+    """Whether `source` is a `dataset.toml`, which the user can edit."""
     text_encoding: str | None = None
     """The text encoding of the table."""
-    named_columns: tuple[Column, ...] = ()
-    """The columns of a data set that a `dataset.toml` describes. Read them through `columns`."""
     findings: tuple[Finding, ...] = ()
     """What was omitted when the labels were read."""
-
-    @classmethod
-    def from_columns(
-        cls,
-        name: str,
-        source: str,
-        roots: tuple[Path, ...],
-        images: Sequence[str],
-        columns: Sequence[Column],
-        split: np.ndarray,
-    ) -> "Dataset":
-        """Return a data set whose `columns` are the object column and then the attribute columns."""
-        for column in columns[1:]:
-            LabelSchema(column.values, columns[0].values).check_limits(f"{name}, with the column '{column.name}',")
-        attrs = columns[1].values
-        objs = columns[0].values
-        pair = encode_row_pairs(columns[0], columns[1])
-        return cls(attrs, objs, name, source, roots, np.array(images, object), pair, split, named_columns=(*columns,))
-
-    @classmethod
-    def from_rows(
-        cls, name: str, source: str, roots: tuple[Path, ...], rows: Sequence[Row], listed: Sequence[Row] = ()
-    ) -> "Dataset":
-        images, attr_labels, obj_labels, splits = zip(*rows, *listed, strict=True)
-        attrs, attr = index_labels(attr_labels)
-        objs, obj = index_labels(obj_labels)
-        (schema := LabelSchema(attrs, objs)).check_limits(name)
-        pair = schema.encoding.encode(attr, obj)
-        split = np.array(splits, np.int8)
-        count = len(rows)
-        lists = {s: np.unique(pair[count:][split[count:] == s]) for s in (TRAIN, VAL, TEST) if listed}
-        names = np.array(images[:count], object)
-        return cls(attrs, objs, name, source, roots, names, pair[:count], split[:count], lists)
 
     def __len__(self) -> int:
         return len(self.images)
 
+    @property
+    def obj_column(self) -> Column:
+        return self.columns[OBJ_COLUMN]
+
+    @property
+    def attr_column(self) -> Column:
+        """The attribute column that forms pairs with the objects."""
+        return self.columns[ATTR_COLUMN]
+
+    @property
+    def objs(self) -> list[str]:
+        return self.obj_column.values
+
+    @property
+    def attrs(self) -> list[str]:
+        return self.attr_column.values
+
+    @property
+    def encoding(self) -> PairEncoding:
+        return LabelSchema(self.attrs, self.objs).encoding
+
+    @property
+    def pair_count(self) -> int:
+        """The number of pairs in the open world."""
+        return len(self.attrs) * len(self.objs)
+
     @cached_property
-    def columns(self) -> tuple[Column, ...]:
-        """The object column, the first attribute column, then the further attribute columns."""
-        if self.named_columns:
-            return self.named_columns
-        indices = np.where(self.pair == UNKNOWN, UNKNOWN, self.encoding.decode(self.pair)[::-1]).astype(np.int32)
-        return tuple(
-            Column(schema.name, schema.values, False, targets[:, None])
-            for schema, targets in zip(self.pair_columns, indices, strict=True)
-        )
+    def pair(self) -> np.ndarray:
+        """Each row's pair: UNKNOWN unless it has an object and exactly one value in `attr_column`."""
+        return encode_row_pairs(self.obj_column, self.attr_column)
 
     @property
     def has_only_pairs(self) -> bool:
-        """Whether `pair` holds all the labels, as it does in format 1."""
-        is_single_label = len(self.columns) == 2 and not self.columns[1].is_multi_label
+        """Whether `pair` holds all the labels."""
+        is_single_label = len(self.columns) == 2 and not self.attr_column.is_multi_label
         return is_single_label and UNKNOWN not in self.pair
+
+    def create_image_reader(self) -> ImageReader:
+        return ImageReader(self.roots)
 
     def hash_columns(self) -> list[str]:
         """Return a digest of each column's labels, or no digest if `pair` holds them all."""
+        if self.has_only_pairs:
+            return []
         return [
             xxhash.xxh3_128_hexdigest(ascii((column.values, column.is_multi_label)).encode() + column.targets.tobytes())
-            for column in (() if self.has_only_pairs else self.columns)
+            for column in self.columns
         ]
 
     def get_rows(self, split: int) -> np.ndarray:
@@ -145,9 +136,14 @@ class Dataset(LabelSchema):
         return Vocabulary(self.attrs, self.objs, seen, counts, tuple(column.schema for column in self.columns))
 
     def select_rows(self, rows: np.ndarray) -> "Dataset":
-        arrays = {name: getattr(self, name) for name in ("images", "pair", "split", "groups", "embedding_digests")}
-        arrays = {name: array[rows] for name, array in arrays.items() if array is not None}
-        return replace(self, named_columns=tuple(column.select_rows(rows) for column in self.named_columns), **arrays)
+        return replace(
+            self,
+            images=self.images[rows],
+            columns=tuple(column.select_rows(rows) for column in self.columns),
+            split=self.split[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            embedding_digests=None if self.embedding_digests is None else self.embedding_digests[rows],
+        )
 
     def with_split(self, split: np.ndarray) -> "Dataset":
         return replace(self, split=split, listed={})

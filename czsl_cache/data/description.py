@@ -9,12 +9,14 @@ import tomli_w
 
 from ..errors import UserError
 from ..settings import ValidatedModel
+from .dataset import SplitPolicyName
 from .readers.table import read_text
 
 _HEADER = """\
 # A data set for czsl. Paths are relative to this file.
 # `separators` has the strings that join several values in a cell of each column; [] keeps its cells whole.
-# Optional keys: blank_values = ["N/A"]; for a table also group_column, set_column, sheet and encoding.
+# Optional keys: split = "compositional", blank_values = ["N/A"]; for a table also group_column, set_column, sheet
+# and encoding.
 
 """
 
@@ -31,6 +33,8 @@ class Description(ValidatedModel):
     attr_columns: list[str] = []
     group_column: str | None = None
     set_column: str | None = None
+    split: SplitPolicyName = "random"
+    """How a missing split is made."""
     blank_values: list[str] = []
     """Values that mean unknown in every label column."""
     separators: dict[str, list[str] | str] = {}
@@ -44,7 +48,8 @@ class Description(ValidatedModel):
             raise UserError(f"{path} is not a valid description of a data set. {error}") from error
         required = [description.table, description.image_column, description.obj_column, description.attr_columns]
         others = [description.group_column, description.set_column]
-        if any(required + others) if description.pattern else not all(required):
+        is_valid = not any(required + others) if description.pattern else all(required)
+        if not is_valid:
             raise UserError(
                 f"{path} must have either `table`, `image_column`, `obj_column` and `attr_columns`, or `pattern` "
                 "and no columns. `czsl data init` writes such a file."
@@ -56,6 +61,14 @@ class Description(ValidatedModel):
         """The columns that the table must have, the image column first."""
         names = self.image_column, self.obj_column, *self.attr_columns, self.group_column, self.set_column
         return list(filter(None, names))
+
+    @property
+    def label_names(self) -> list[str]:
+        """The object column, then the attribute columns."""
+        return [self.obj_column or "", *self.attr_columns]
+
+    def with_values(self, **values: object) -> Self:
+        return self.model_copy(update=values)
 
     def format_toml(self) -> str:
         return _HEADER + tomli_w.dumps(self.model_dump(exclude_defaults=True))

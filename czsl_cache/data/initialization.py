@@ -5,13 +5,14 @@ from typing import TypedDict
 
 from ..errors import UserError, format_parameter
 from ..storage.outputs import OutputFile
-from .catalog import get_description_name
 from .check import ColumnSummary, Problem, create_problems, summarize_column
+from .columns import Column
 from .description import Description, resolve_path
+from .loading import build_dataset, read_source_table
 from .readers.cells import find_unsplit_values
-from .readers.described import read_described_data, read_described_table
 from .readers.guessing import find_set_column, find_unused_group_column
 from .readers.table import Table
+from .sources import DataSource
 
 
 class ColumnReport(ColumnSummary):
@@ -37,7 +38,8 @@ def create_description_output(out: Path, description: Description, overwrite: bo
     source = description.table or description.images
     if out.suffix.lower() != ".toml" or out.resolve() == resolve_path(source, out):
         raise UserError(f"{format_parameter('out')} must be a new .toml file; got {out}.")
-    (output := OutputFile(out, "a description", [source], overwrite)).check()
+    output = OutputFile(out, "a description", [source], overwrite)
+    output.check()
     return output
 
 
@@ -47,35 +49,52 @@ def write_description(description: Description, out: Path, overwrite: bool) -> I
     A `group_column` or `set_column` of None is detected, and `none` disables it.
     """
     output = create_description_output(out, description, overwrite)
-    table = None
+    disabled = {key: None for key in ("group_column", "set_column") if getattr(description, key) == "none"}
+    description = description.with_values(**disabled)
+    source = DataSource.from_description(description, out)
+    source_table = read_source_table(source, all_columns=True)
+    table = source_table.table
     if not description.pattern:
-        disabled = {key: None for key in ("group_column", "set_column") if str(getattr(description, key)) == "none"}
-        description = description.model_copy(update=disabled)
-        table = read_described_table(description, out, all_columns=True)
-        description = description.model_copy(update=_resolve_titles(description, table) | disabled)
-    dataset, table, _, separators = read_described_data(description, out, get_description_name(out), table)
-    output.write(description.model_copy(update={"separators": separators}).format_toml())
-    columns: list[ColumnReport] = [
-        {**summarize_column(c), "separators": separators[c.name], "unsplit": find_unsplit_values(c.values)}
-        for c in dataset.columns
-    ]
+        description = _resolve_titles(description, table).with_values(**disabled)
+        source_table = source_table._replace(description=description)
+
+    dataset, _, separators = build_dataset(source, source_table)
+    output.write(description.with_values(separators=separators).format_toml())
     return InitResult(
-        dataset=str(out), rows=len(table.rows), images=len(dataset), sheet=table.sheet, encoding=table.encoding,
-        group_column=dataset.group_column, set_column=description.set_column, columns=columns,
+        dataset=str(out),
+        rows=len(table.rows),
+        images=len(dataset),
+        sheet=table.sheet,
+        encoding=table.encoding,
+        group_column=dataset.group_column,
+        set_column=description.set_column,
+        columns=[_report_column(column, separators[column.name]) for column in dataset.columns],
         problems=create_problems(dataset.findings),
-    )  # fmt: skip
+    )
 
 
-def _resolve_titles(description: Description, table: Table) -> dict[str, object]:
-    """Return the keys of `description` that name parts of `table`, in the table's own spelling."""
-    titles = list(map(table.get_title, description.column_names))
-    group, set_ = (name and table.get_title(name) for name in (description.group_column, description.set_column))
-    detected_set = find_set_column(table)
-    return {
-        "sheet": table.sheet,
-        "image_column": titles[0],
-        "obj_column": titles[1],
-        "attr_columns": titles[2 : 2 + len(description.attr_columns)],
-        "group_column": group or find_unused_group_column(table, titles),
-        "set_column": set_ or (None if detected_set in titles else detected_set),
-    }
+def _report_column(column: Column, separators: list[str]) -> ColumnReport:
+    return {**summarize_column(column), "separators": separators, "unsplit": find_unsplit_values(column.values)}
+
+
+def _resolve_titles(description: Description, table: Table) -> Description:
+    """Return `description` in the table's own spelling, with the group and set columns detected if it has none."""
+    used_titles = [table.get_title(name) for name in description.column_names]
+    obj_title, *attr_titles = map(table.get_title, description.label_names)
+    if description.group_column:
+        group_title: str | None = table.get_title(description.group_column)
+    else:
+        group_title = find_unused_group_column(table, used_titles)
+    if description.set_column:
+        set_title: str | None = table.get_title(description.set_column)
+    else:
+        detected_title = find_set_column(table)
+        set_title = None if detected_title in used_titles else detected_title
+    return description.with_values(
+        sheet=table.sheet,
+        image_column=used_titles[0],
+        obj_column=obj_title,
+        attr_columns=attr_titles,
+        group_column=group_title,
+        set_column=set_title,
+    )

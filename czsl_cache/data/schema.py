@@ -12,6 +12,9 @@ from ..text import normalize_label
 
 UNKNOWN = -1
 """The index of a missing value, and the pair of a row that has no single attribute and object."""
+OBJ_COLUMN = 0
+ATTR_COLUMN = 1
+"""The indices of the two label columns that form the pairs. Runs store the columns in this order."""
 OPEN_WORLD_LIMIT = 50_000
 """With more pairs than this, training does not score the open world."""
 MAX_WORDS = 10_000
@@ -59,6 +62,11 @@ class PairEncoding:
         """Return the attribute and object indices of `pairs`."""
         return np.divmod(pairs, self.obj_count)
 
+    def decode_by_column(self, pairs: np.ndarray) -> dict[int, np.ndarray]:
+        """Return the value indices of `pairs` under `OBJ_COLUMN` and `ATTR_COLUMN`."""
+        attrs, objs = self.decode(pairs)
+        return {OBJ_COLUMN: objs, ATTR_COLUMN: attrs}
+
 
 @dataclass(frozen=True)
 class LabelSchema:
@@ -75,11 +83,6 @@ class LabelSchema:
     def size(self) -> int:
         """The number of pairs in the open world."""
         return len(self.attrs) * len(self.objs)
-
-    @property
-    def pair_columns(self) -> tuple[ColumnSchema, ColumnSchema]:
-        """The columns of a data set that has only pairs."""
-        return ColumnSchema("obj", self.objs, False), ColumnSchema("attr", self.attrs, False)
 
     def names(self, pair: int) -> tuple[str, str]:
         """Return the attribute and the object of `pair`."""
@@ -104,10 +107,7 @@ class Vocabulary(LabelSchema):
     counts: np.ndarray
     """The number of training images of each seen pair. It is 0 for a pair that is only listed."""
     columns: tuple[ColumnSchema, ...] = ()
-    """The object column, the first attribute column, then the further ones. By default, `pair_columns`."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "columns", self.columns or self.pair_columns)
+    """The object column, the first attribute column, then the further ones."""
 
     def candidates(self, pairs: np.ndarray | None = None) -> np.ndarray:
         """Return the sorted union of the seen pairs and `pairs`, or all pairs."""

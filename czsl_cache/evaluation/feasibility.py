@@ -4,11 +4,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ..data.dataset import VAL
 from ..heads import Head
 from ..metrics.outcomes import OutcomeCollector
 from ..metrics.protocol import get_objective
-from .scoring import PairScorer, compute_head_metrics
+from .scoring import PairScores, compute_head_metrics
 
 
 @torch.no_grad()
@@ -17,7 +16,9 @@ def compute_feasibility(head: Head) -> np.ndarray:
 
     Seen pairs get +∞, so that no threshold removes them.
     """
-    attrs, objs = (F.normalize(words.float(), dim=1).cpu().numpy() for words in head.eval().word_features())
+    attr_features, obj_features = head.eval().word_features()
+    attrs = F.normalize(attr_features.float(), dim=1).cpu().numpy()
+    objs = F.normalize(obj_features.float(), dim=1).cpu().numpy()
     vocabulary = head.vocabulary
     seen = np.zeros((len(attrs), len(objs)), bool)
     seen[vocabulary.encoding.decode(vocabulary.seen)] = True
@@ -29,16 +30,20 @@ def compute_feasibility(head: Head) -> np.ndarray:
     return np.where(seen, np.inf, means)[vocabulary.encoding.decode(vocabulary.candidates())]
 
 
-def choose_mask(scorer: PairScorer) -> np.ndarray:
-    """Return the mask over all pairs that is best on val, among those that keep 100%, 90% … 10% of the unseen."""
-    rows = scorer.dataset.get_rows(VAL)
-    values = compute_feasibility(scorer.head)
+def choose_mask(open_world: PairScores) -> np.ndarray:
+    """Return the mask over all pairs that scores best, among those that keep 100%, 90% … 10% of the unseen."""
+    scorer = open_world.scorer
+    feasibility = compute_feasibility(scorer.head)
     if scorer.seen.all():
         return scorer.seen
-    masks = [values >= threshold for threshold in np.quantile(values[~scorer.seen], np.arange(10) / 10)]
+    masks = [feasibility >= threshold for threshold in np.quantile(feasibility[~scorer.seen], np.arange(10) / 10)]
+
+    rows = open_world.scoring_pass.pair_rows
     collectors = [OutcomeCollector(scorer.pairs, scorer.seen, mask) for mask in masks]
-    for block in scorer.score_blocks(rows):
+    for block in open_world.iterate_scores(rows):
         for collector in collectors:
             collector.add(block)
-    outcomes = (collector.get_outcomes(scorer.dataset.pair[rows]) for collector in collectors)
-    return masks[int(np.argmax([get_objective(compute_head_metrics(scorer.head, outcome)) for outcome in outcomes]))]
+
+    truth = open_world.scoring_pass.dataset.pair[rows]
+    metrics = [compute_head_metrics(scorer.head, collector.get_outcomes(truth)) for collector in collectors]
+    return masks[int(np.argmax([get_objective(values) for values in metrics]))]

@@ -10,7 +10,7 @@ from ..cache.signatures import load_signatures
 from ..data.columns import Column
 from ..data.dataset import TEST, TRAIN, Dataset
 from ..data.readers.table import normalize_title
-from ..data.schema import UNKNOWN
+from ..data.schema import ATTR_COLUMN, OBJ_COLUMN, UNKNOWN, ColumnSchema
 from ..errors import UserError
 from ..images.signatures import cluster_signatures
 from ..text import normalize_label
@@ -54,29 +54,25 @@ def align_dataset(
     new = new.select_rows(~is_fitted)
     new_keys = new_keys[~is_fitted]
     sources = _match_columns(new, trained)
-    blank_column = Column.from_cells("", [()] * len(new))
-    columns: list[Column] = []
-    unknown_words: dict[str, dict[str, int]] = {}
+
+    columns = []
+    unknown_words = {}
     has_unknown_word = np.zeros(len(new), bool)
-    for schema, source in zip(trained.vocabulary.columns, (source or blank_column for source in sources), strict=True):
-        known_values = set(map(normalize_label, schema.values))
-        counts = source.count_values().tolist()
-        unknown_counts = {
-            value: count
-            for value, count in zip(source.values, counts, strict=True)
-            if count and normalize_label(value) not in known_values
-        }
-        columns.append(source.map_to_schema(replace(schema, values=[*schema.values, *unknown_counts])))
-        has_unknown_word |= (columns[-1].targets >= len(schema.values)).any(axis=1)
-        unknown_words |= {schema.name: unknown_counts} if unknown_counts else {}
-    if not any(c.count_values()[: len(s.values)].any() for c, s in zip(columns, trained.columns, strict=True)):
+    has_known_word = False
+    for schema, source in zip(trained.vocabulary.columns, sources, strict=True):
+        source = source or Column.from_cells("", [()] * len(new))
+        unknown_counts = _count_unknown_values(source, schema)
+        if unknown_counts:
+            unknown_words[schema.name] = unknown_counts
+        column = source.map_to_schema(replace(schema, values=[*schema.values, *unknown_counts]))
+        columns.append(column)
+        has_unknown_word |= (column.targets >= len(schema.values)).any(axis=1)
+        has_known_word |= bool(column.count_values()[: len(schema.values)].any())
+    if not has_known_word:
         raise UserError(
             f"No label of {new.name}, such as '{new.objs[0]}', is among the run's, such as '{trained.objs[0]}'."
         )
-    objs = columns[0].single_targets
-    attrs = columns[1].single_targets.astype(np.int64)
-    has_pair = (objs != UNKNOWN) & (objs < len(trained.objs)) & (attrs != UNKNOWN) & (attrs < len(trained.attrs))
-    pair = np.where(has_pair, trained.encoding.encode(attrs, objs), UNKNOWN)
+
     report = NewDataReport(
         name=new.name,
         images=len(new),
@@ -87,8 +83,25 @@ def align_dataset(
         missing_columns=[column.name for column, source in zip(columns, sources, strict=True) if source is None],
         unknown_columns=[column.name for column in new.columns if not any(column is source for source in sources)],
     )
-    aligned = replace(new, attrs=trained.attrs, objs=trained.objs, pair=pair, named_columns=())
-    return AlignedData(aligned.with_split(np.full_like(new.split, TEST)), new_keys, columns, report)
+    pair_columns = (
+        _restrict_values(columns[OBJ_COLUMN], trained.objs),
+        _restrict_values(columns[ATTR_COLUMN], trained.attrs),
+    )
+    aligned = replace(new, columns=pair_columns).with_split(np.full_like(new.split, TEST))
+    return AlignedData(aligned, new_keys, columns, report)
+
+
+def _count_unknown_values(column: Column, schema: ColumnSchema) -> dict[str, int]:
+    """Return the number of rows with each value of `column` that `schema` lacks."""
+    known_values = set(map(normalize_label, schema.values))
+    counts = zip(column.values, column.count_values().tolist(), strict=True)
+    return {value: count for value, count in counts if count and normalize_label(value) not in known_values}
+
+
+def _restrict_values(column: Column, values: list[str]) -> Column:
+    """Return the cells that have exactly one value, which is among the leading `values`. The others are blank."""
+    targets = column.single_targets
+    return Column.from_indices(column.name, values, np.where(targets < len(values), targets, UNKNOWN))
 
 
 def _match_columns(new: Dataset, trained: Dataset) -> list[Column | None]:
@@ -100,8 +113,8 @@ def _match_columns(new: Dataset, trained: Dataset) -> list[Column | None]:
     new_columns = {normalize_title(column.name): column for column in new.columns[1:]}
     matches = [new_columns.get(normalize_title(column.name)) for column in trained.columns[1:]]
     if not any(matches) and 2 in (len(new.columns), len(trained.columns)):
-        matches[0] = new.columns[1]
-    return [new.columns[0], *matches]
+        matches[0] = new.attr_column
+    return [new.obj_column, *matches]
 
 
 def _find_fitted_images(
@@ -112,9 +125,10 @@ def _find_fitted_images(
     fitted_keys = trained_keys[trained.split != TEST]
     is_fitted = np.isin(new_keys, fitted_keys)
     # The run's own test images count as they do in its metrics.
-    if len(rows := np.flatnonzero(~np.isin(new_keys, trained_keys))):
-        parts = (new.select_rows(rows), new_keys[rows]), (fitted, fitted_keys)
-        signatures = np.concatenate([load_signatures(cache_directory, *part) for part in parts])
+    rows = np.flatnonzero(~np.isin(new_keys, trained_keys))
+    if len(rows):
+        new_signatures = load_signatures(cache_directory, new.select_rows(rows), new_keys[rows])
+        signatures = np.concatenate([new_signatures, load_signatures(cache_directory, fitted, fitted_keys)])
         has_signature = ~np.isnan(signatures[:, 0])
         clusters = -1 - np.arange(len(signatures))
         clusters[has_signature] = cluster_signatures(signatures[has_signature])

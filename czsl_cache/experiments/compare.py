@@ -9,7 +9,7 @@ import numpy as np
 
 from ..artifacts.run import Run, load_finished_runs
 from ..data.dataset import SPLITS
-from ..data.splits import hash_pairs
+from ..data.splits.groups import hash_pairs
 from ..errors import UserError, format_parameter
 from ..metrics.bootstrap import Interval, bootstrap_auc, compute_interval
 from ..metrics.protocol import Margins

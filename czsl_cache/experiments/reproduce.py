@@ -7,15 +7,15 @@ from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues, TrainResult, ensure_seed_summary
 from ..backbones.registry import load_backbone
 from ..cache.cached_dataset import CachedDataset
-from ..data.catalog import get_builtin_name, load_dataset
+from ..data.loading import load_dataset
+from ..data.sources import get_builtin_name
 from ..directories import Folders
 from ..display.rendering import Block, Table
 from ..display.results import format_metric
 from ..errors import NotCachedError, UserError
 from ..extraction.pipeline import extract_features
 from ..heads import Head
-from ..heads.best import Best
-from ..heads.registry import find_head
+from ..heads.registry import DEFAULT_HEAD, find_head
 from ..runtime.device import select_device
 from ..training.requirements import get_required_features, resolve_settings
 from ..training.selection import open_cached_dataset, resolve_cached_settings
@@ -46,6 +46,15 @@ def _read_recipes(paths: Sequence[Path], dataset_name: str, settings: SettingVal
     return recipes
 
 
+def _select_backbone(recipe: Recipe, requested: str | None) -> str:
+    """`requested` applies only to a head with one of the general defaults: SCD keeps its convolutional network."""
+    default = find_head(recipe.head).get_spec().backbone
+    general_defaults = Head.get_spec().backbone, find_head(DEFAULT_HEAD).get_spec().backbone
+    if requested and default in general_defaults:
+        return requested
+    return recipe.backbone or default
+
+
 def reproduce_recipes(
     recipes: Sequence[Path],
     data: str,
@@ -66,8 +75,7 @@ def reproduce_recipes(
     cached_datasets: dict[str, CachedDataset] = {}
     for path, recipe in _read_recipes(recipes, dataset.name, settings).items():
         head = find_head(recipe.head)
-        takes_backbone = head.backbone in (Head.backbone, Best.backbone)  # SCD keeps its convolutional network.
-        backbone_name = (backbone if takes_backbone else None) or recipe.backbone or head.backbone
+        backbone_name = _select_backbone(recipe, backbone)
         recipe = recipe.model_copy(update={"data": data, "backbone": backbone_name, "seeds": seeds})
         recipe = recipe.with_settings({key: settings[key] for key in settings if key in head.Settings.model_fields})
         try:
@@ -76,7 +84,7 @@ def reproduce_recipes(
         except NotCachedError:
             if not head.Settings.check(recipe.settings).trains_backbone:
                 network = load_backbone(backbone_name)
-                head_settings = resolve_settings(head, recipe.settings, network)
+                head_settings = resolve_settings(head, recipe.settings, network.spec)
                 [features] = get_required_features([network], [",".join(map(str, head.features(head_settings)))])
                 extract_features(dataset, [(network, features)], folders.cache, torch_device)
             cached = open_cached_dataset(recipe, folders, torch_device)
@@ -88,14 +96,17 @@ def reproduce_recipes(
 
 def format_reproduction(results: Sequence[Reproduction]) -> list[Block]:
     """Return a table of test metrics, with the published AUC if any recipe has it."""
-    rows = []
-    has_papers = any(result["paper"] for result in results)
+    header = ["recipe, on test", "backbone", "seen", "unseen", "HM", "AUC", "open AUC"]
+    rows: list[list[object]] = []
     for result in results:
         means = result["test"] or {}
         sds = result["sd"]["test"] or {}
         cells = [format_metric(means[world][key], sds[world][key]) if world in means else "" for world, key in _COLUMNS]
-        published = [result["paper"].get(world) for world in ("closed", "open")] * has_papers
-        rows.append([result["recipe"], result["backbone"], *cells, *published])
-    header = ["recipe, on test", "backbone", "seen", "unseen", "HM", "AUC", "open AUC"]
-    table = Table(header + ["paper's AUC", "paper's open AUC"] * has_papers, rows)
-    return [table, "The papers' results are for ViT-L/14, and SCD's for ResNet18."] if has_papers else [table]
+        rows.append([result["recipe"], result["backbone"], *cells])
+    if not any(result["paper"] for result in results):
+        return [Table(header, rows)]
+
+    for row, result in zip(rows, results, strict=True):
+        row += [result["paper"].get("closed"), result["paper"].get("open")]
+    table = Table([*header, "paper's AUC", "paper's open AUC"], rows)
+    return [table, "The papers' results are for ViT-L/14, and SCD's for ResNet18."]

@@ -24,7 +24,7 @@ _RUNNING_POLL_SECONDS = 0.5
 _IDLE_POLL_SECONDS = 0.2
 
 
-class Studies:
+class StudyStorage:
     """The studies of one sweep, in a local SQLite file or at a storage URL."""
 
     def __init__(self, directory: Path, url: str | None, heartbeat: int) -> None:

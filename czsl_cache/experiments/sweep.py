@@ -29,10 +29,11 @@ from ..storage.locks import create_lock
 from ..storage.outputs import OutputFile
 from ..storage.paths import slugify
 from ..training.requirements import resolve_settings
-from ..training.selection import apply_small_data_defaults, open_cached_dataset, resolve_cached_settings
+from ..training.sampler import trains_on_columns
+from ..training.selection import count_train_images, open_cached_dataset, resolve_cached_settings
 from ..training.trainer import TrainOptions, train_recipe
 from .space import BACKBONE_AXIS, Space, Sweep
-from .studies import DATABASE_FILE, Studies, get_latest_trials
+from .studies import DATABASE_FILE, StudyStorage, get_latest_trials
 from .sweep_outputs import create_output_files
 from .trials import TrialEvaluator, get_best_objective
 
@@ -48,7 +49,8 @@ class _TrialChange(NamedTuple):
 
 def _open_backbones(sweep: Sweep, folders: Folders, device: torch.device) -> dict[str, CachedDataset]:
     """Return the data set joined to each backbone's store, by store name. Rows and splits depend on no store."""
-    if not (names := sweep.list_backbones()):
+    names = sweep.list_backbones()
+    if not names:
         cached = open_cached_dataset(sweep, folders, device)
         return {cached.store.name: cached}
     datasets = {}
@@ -69,9 +71,10 @@ class SweepRunner:
         self.head_class = find_head(sweep.head)
         self.seeds = sweep.seeds or [0]
         self.datasets = _open_backbones(sweep, folders, select_device(device))
-        cached = self.cached = next(iter(self.datasets.values()))
+        cached = next(iter(self.datasets.values()))
+        self.cached = cached
         backbones = list(self.datasets) if sweep.list_backbones() else []
-        self.space = Space(sweep, self.head_class.search_space, self._find_inactive_settings, backbones)
+        self.space = Space(sweep, self.head_class.get_spec().search_space, self._find_inactive_settings, backbones)
         self.bases = {
             name: resolve_cached_settings(dataset, self.head_class, sweep.settings)
             for name, dataset in self.datasets.items()
@@ -105,10 +108,10 @@ class SweepRunner:
         self.directory = out or folders.runs / self.name
         self._overwrite = overwrite
         has_storage = sweep.storage or (self.directory / DATABASE_FILE).exists()
-        studies = Studies(self.directory, sweep.storage, sweep.heartbeat) if has_storage else None
+        studies = StudyStorage(self.directory, sweep.storage, sweep.heartbeat) if has_storage else None
         for output in self._create_output_files(studies):
             output.check()
-        self._studies = studies or Studies(self.directory, sweep.storage, sweep.heartbeat)
+        self._studies = studies or StudyStorage(self.directory, sweep.storage, sweep.heartbeat)
         prune = not self.space.is_grid if sweep.prune is None else sweep.prune
         pruner = MedianPruner(n_startup_trials=4, n_warmup_steps=2) if prune else NopPruner()
         self._study = self._studies.open_study(self.name, pruner)
@@ -124,7 +127,8 @@ class SweepRunner:
     def train_best_trial(self, test: bool) -> SweepResult:
         """Write the best trial's recipe. One of the workers makes it a run, and scores test."""
         trials = self.list_trials()
-        if not (complete := [trial for trial in trials if trial["state"] == "complete"]):
+        complete = [trial for trial in trials if trial["state"] == "complete"]
+        if not complete:
             raise RunError(f"No trial finished. The first failure: {trials[0]['error'] if trials else 'none started'}")
         best = max(complete, key=lambda trial: trial["value"] or 0)
         backbone = self._split_change(best["settings"]).backbone
@@ -145,11 +149,10 @@ class SweepRunner:
         study = self._studies.open_study(f"{self.name}/winner-{best['trial']}" + ("" if test else "-without-test"))
         failure_count = sum(trial.state == TrialState.FAIL for trial in get_latest_trials(study))  # Retried once more.
         self._studies.run_pending_trials(study, failure_count + 1, train_run)
-        if "result" not in (attributes := get_latest_trials(study)[-1].user_attrs):
+        attributes = get_latest_trials(study)[-1].user_attrs
+        if "result" not in attributes:
             raise RunError(f"The best trial could not be trained: {attributes.get('error', 'its worker died')}")
-        metric = (
-            "tag accuracy" if self.head_class.trains_all_columns and not self.cached.dataset.has_only_pairs else "AUC"
-        )
+        metric = "tag accuracy" if trains_on_columns(self.head_class, self.cached.dataset) else "AUC"
         result = SweepResult(
             sweep=str(self.directory),
             study=self.name,
@@ -175,18 +178,26 @@ class SweepRunner:
     def _find_inactive_settings(self, change: SettingValues) -> dict[str, str]:
         backbone, values = self._split_change(change)
         store = self.datasets[backbone].store
-        settings = resolve_settings(self.head_class, self.sweep.settings | values, store)
-        return self.head_class.find_inactive_settings(settings, store.has_text_encoder)
+        settings = resolve_settings(self.head_class, self.sweep.settings | values, store.spec)
+        return self.head_class.find_inactive_settings(settings, store.spec.has_text_tower)
 
     def _resolve_settings(self, change: SettingValues) -> Settings:
         """Return the recipe's settings with `change` applied. Those that then have no effect take their defaults."""
         backbone, values = self._split_change(change)
         inactive = self._find_inactive_settings(change)
         cached = self.datasets[backbone]
-        values = apply_small_data_defaults(cached, self.head_class, self.sweep.settings) | values
+        values = self._get_size_defaults(cached) | self.sweep.settings | values
         return resolve_cached_settings(cached, self.head_class, {k: values[k] for k in values if k not in inactive})
 
-    def _create_output_files(self, studies: Studies | None) -> tuple[OutputFile, OutputFile]:
+    def _get_size_defaults(self, cached: CachedDataset) -> SettingValues:
+        """Return the defaults that the data set's size selects. They hold in every trial, even if it varies one."""
+        values = self.sweep.settings
+        train_count = count_train_images(cached.dataset, self.head_class)
+        defaults = self.head_class.get_defaults(values, cached.store.spec, train_count)
+        general_defaults = self.head_class.get_defaults(values, cached.store.spec, None)
+        return {name: value for name, value in defaults.items() if (name, value) not in general_defaults.items()}
+
+    def _create_output_files(self, studies: StudyStorage | None) -> tuple[OutputFile, OutputFile]:
         recipes = {name: self._create_recipe(name, base) for name, base in self.bases.items()}
         trials = studies.read_trials(self.name) if studies else []
         return create_output_files(self.directory, self.name, recipes, trials, self._overwrite)
@@ -196,7 +207,7 @@ class SweepRunner:
         integers = {name for name, field in self.head_class.Settings.model_fields.items() if field.annotation is int}
         change = trial.user_attrs.get("settings") or self.space.choose_values(trial, job_index, integers)
         trial.set_user_attr("settings", change)
-        changes = self.space.list_variants(job_index, self.head_class.get_scoring_settings())
+        changes = self.space.list_variants(job_index, self.head_class.get_spec().scoring_settings)
         variants = None if changes is None else list(map(self._resolve_settings, changes))
         evaluator = self._evaluators[self._split_change(change).backbone]
         objectives: list[float] = []
@@ -247,19 +258,19 @@ def _run_worker(sweep: Sweep, folders: Folders, device: str, out: Path, thread_c
     SweepRunner(sweep, folders, device, out, overwrite=True).run_trials()  # It writes no output file.
 
 
-def _get_default_worker_count(worker: SweepRunner) -> int:
+def _get_default_worker_count(runner: SweepRunner) -> int:
     """A small label space leaves a GPU idle between kernels, so up to four trials share one."""
-    cached = worker.cached
-    head_class = worker.head_class
+    cached = runner.cached
+    head_class = runner.head_class
     if (
         not is_discrete_gpu(cached.device)
-        or cached.dataset.size > 2000
-        or worker.space.axes.keys() <= head_class.get_scoring_settings()
+        or cached.dataset.pair_count > 2000
+        or runner.space.axes.keys() <= head_class.get_spec().scoring_settings
     ):
         return 1
     worker_bytes = (8 << 30) + sum(
-        worker.datasets[name].get_table(feature).byte_count
-        for name, base in worker.bases.items()
+        runner.datasets[name].get_table(feature).byte_count
+        for name, base in runner.bases.items()
         for feature in head_class.features(base)
     )
     return int(np.clip(get_free_bytes(cached.device) // worker_bytes, 1, 4))
@@ -279,20 +290,20 @@ def run_sweep(
 
     Without `overwrite`, a best.toml or sweep.json in `out` that the study cannot reproduce raises `UserError`.
     """
-    worker = SweepRunner(sweep, folders, device, out, overwrite)
+    runner = SweepRunner(sweep, folders, device, out, overwrite)
     total_threads = torch.get_num_threads()
-    worker_count = min(workers or _get_default_worker_count(worker), worker.space.trial_count)
+    worker_count = min(workers or _get_default_worker_count(runner), runner.space.trial_count)
     thread_count = max(1, total_threads // worker_count)
     context = multiprocessing.get_context("spawn")
-    arguments = (sweep, folders, str(worker.cached.device), worker.directory, thread_count)
+    arguments = (sweep, folders, str(runner.cached.device), runner.directory, thread_count)
     processes = [context.Process(target=_run_worker, args=arguments, daemon=True) for _ in range(worker_count - 1)]
     for process in processes:
         process.start()
     torch.set_num_threads(thread_count)
     try:
-        worker.run_trials(show)
+        runner.run_trials(show)
     finally:
         torch.set_num_threads(total_threads)
     for process in processes:
         process.join()
-    return worker.train_best_trial(test)
+    return runner.train_best_trial(test)

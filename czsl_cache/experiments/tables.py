@@ -216,3 +216,8 @@ def _format_latex(table: Cells) -> str:
 
 FORMATS: dict[str, Callable[[Cells], str]] = {"csv": format_csv, "markdown": _format_markdown, "latex": _format_latex}
 SUFFIXES = {".csv": "csv", ".md": "markdown", ".tex": "latex"}
+
+
+def format_table(rows: Sequence[Row], format_name: str) -> str:
+    """Return the text of `rows` in one of `FORMATS`. Only CSV keeps every digit."""
+    return FORMATS[format_name](format_cells(rows, exact=format_name == "csv"))

@@ -10,8 +10,8 @@ from ..heads import Head
 from ..metrics.protocol import get_objective
 from ..settings import Settings, TrainSettings
 from ..training.loop import State, fit_model, validate_head
+from ..training.models import create_model
 from ..training.snapshots import EpochSnapshots
-from ..training.trainer import create_model
 
 
 def get_best_objective(epochs: Sequence[EpochRecord]) -> float:
@@ -58,7 +58,8 @@ class TrialEvaluator:
             if variants is None or settings.patience:  # Early stopping lets scoring settings affect training.
                 objectives.append(get_best_objective(fit()))
                 continue
-            snapshots.append(snapshot := EpochSnapshots(model, fold, self._keep_weights))
+            snapshot = EpochSnapshots(model, fold, self._keep_weights)
+            snapshots.append(snapshot)
             snapshot.epochs = fit(validate=snapshot.record_epoch)
             objectives.append(get_best_objective(snapshot.epochs))
         if snapshots:
@@ -74,9 +75,10 @@ class TrialEvaluator:
         return {seed: snapshot.rescore(settings) for seed, snapshot in zip(self._seeds, self._snapshots, strict=True)}
 
     def _get_training_key(self, settings: Settings) -> str:
-        return settings.model_dump_json(exclude=set(self._head_class.get_scoring_settings()))
+        return settings.model_dump_json(exclude=set(self._head_class.get_spec().scoring_settings))
 
     def _rescore(self, settings: Settings) -> list[float]:
-        if (key := settings.model_dump_json()) not in self._objectives:
+        key = settings.model_dump_json()
+        if key not in self._objectives:
             self._objectives[key] = [get_best_objective(snapshot.rescore(settings)[0]) for snapshot in self._snapshots]
         return self._objectives[key]

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ..backbones.base import Backbone, Encoder, normalize_pixels
+from ..backbones.base import Backbone, normalize_pixels
+from ..backbones.tower import ImageTower
 from ..data.shapes import draw_image
 from ..errors import RunError, UserError
 from ..images.views import get_patch_grids, unpack_images
@@ -19,6 +20,9 @@ from ..runtime.transfers import Download, Uploader, start_download
 
 MIN_COSINE = 0.9995
 """The lowest accepted cosine similarity between our pooled features and the library's."""
+_FLOAT32_KIND = "tokens"
+"""With ViT-L/14 in bfloat16, the cosine similarity of this kind to float32 can fall to 0.997."""
+_GPU_BATCH_FACTOR = 8
 
 
 @dataclass(frozen=True)
@@ -47,39 +51,42 @@ class PixelEncoder:
         self.backbone = backbone
         self.device = device
         self.dtype = select_dtype(device, precision)
-        self._encode = backbone.encoder(device, self.dtype)
-        self.batch_size = backbone.batch_size * (1 if device.type == "cpu" else 8)
+        self.batch_size = backbone.cpu_batch_size * (1 if device.type == "cpu" else _GPU_BATCH_FACTOR)
+        self._tower = backbone.create_inference_tower(device, self.dtype)
         self._is_automatic = precision == "auto"
         self._uploader = Uploader(device)
 
     def _switch_to_float32(self, reason: str) -> None:
         logger.info(f"{self.backbone.name} in {get_dtype_name(self.dtype)}: {reason}; using float32.")
         self.dtype = torch.float32
-        self._encode = self.backbone.encoder(self.device, torch.float32)
+        self._tower = self.backbone.create_inference_tower(self.device, torch.float32)
 
     @torch.no_grad()
-    def verify(self, images: Sequence[Image.Image], library_transform: bool = True) -> None:
+    def verify_precision(self, images: Sequence[Image.Image], library_transform: bool = True) -> None:
         """Compare the `crop` view's pooled features of `images` with the library's float32 forward pass.
 
         With `library_transform`, the reference also uses the library's preprocessing, and `RunError` is raised
         if float32 features differ from it.
         """
         backbone = self.backbone
-        pixels = torch.from_numpy(np.stack([backbone.preprocess.view(image, "crop", "") for image in images]))
+        pixels = torch.from_numpy(np.stack([backbone.preprocess.render_view(image, "crop") for image in images]))
         inputs = normalize_pixels(pixels, backbone.preprocess)
-        use_transform = library_transform and not backbone.is_resized
-        expected = backbone.reference(torch.stack(list(map(backbone.transform, images))) if use_transform else inputs)
+        if library_transform and not backbone.is_resized:
+            expected = backbone.compute_reference(torch.stack([backbone.transform_image(image) for image in images]))
+        else:
+            expected = backbone.compute_reference(inputs)
 
-        def compute_cosine(encode: Encoder) -> float:
-            pooled = encode(inputs.to(self.device), ["pooled"])["pooled"]
+        def compute_cosine(tower: ImageTower) -> float:
+            pooled = tower(inputs.to(self.device))["pooled"]
             return float(F.cosine_similarity(pooled.float().cpu(), expected).min().nan_to_num())
 
-        if (cosine := compute_cosine(self._encode)) >= MIN_COSINE:
+        cosine = compute_cosine(self._tower)
+        if cosine >= MIN_COSINE:
             return
         if self.dtype != torch.float32:
             if self._is_automatic:
                 self._switch_to_float32(f"`pooled` cosine similarity is {cosine:.4f}, below {MIN_COSINE}")
-            cosine = compute_cosine(backbone.encoder(self.device, torch.float32))
+            cosine = compute_cosine(backbone.create_inference_tower(self.device, torch.float32))
         if library_transform and cosine < MIN_COSINE:
             raise RunError(
                 f"The features of {backbone.name} have cosine similarity {cosine:.4f} to those of its library's own "
@@ -87,7 +94,8 @@ class PixelEncoder:
             )
 
     def _encode_pixels(self, pixels: Tensor, kinds: Collection[str]) -> dict[str, Tensor]:
-        return self._encode(normalize_pixels(pixels, self.backbone.preprocess), kinds)
+        features: dict[str, Tensor] = self._tower(normalize_pixels(pixels, self.backbone.preprocess), kinds)
+        return features
 
     def _encode_packed(self, packed: Tensor, kinds: Collection[str]) -> dict[str, Tensor]:
         """Encode a batch of the `aspect` view, in one forward pass for each grid of patches."""
@@ -99,15 +107,16 @@ class PixelEncoder:
         for grid, indices in zip(grids.tolist(), order.split(grid_indices.bincount().tolist()), strict=True):
             images = unpack_images(pixels[indices], grid, size)
             for kind, values in self._encode_pixels(images, kinds).items():
-                features.setdefault(kind, values.new_empty(len(packed), *values.shape[1:]))[indices] = values
+                if kind not in features:
+                    features[kind] = values.new_empty(len(packed), *values.shape[1:])
+                features[kind][indices] = values
         return features
 
     @torch.no_grad()
     def submit_batch(self, pixels: Tensor, kinds: Collection[str], view: str = "crop") -> PendingFeatures:
         """Start encoding a `view`'s `pixels`. On a GPU, this does not synchronise."""
-        inaccurate_kinds = self.backbone.float32_kinds.intersection(kinds)
-        if self._is_automatic and self.dtype == torch.bfloat16 and inaccurate_kinds:
-            self._switch_to_float32(f"`{min(inaccurate_kinds)}` features are inaccurate")
+        if self._is_automatic and self.dtype == torch.bfloat16 and _FLOAT32_KIND in kinds:
+            self._switch_to_float32(f"`{_FLOAT32_KIND}` features are inaccurate")
         if view == "aspect":
             features = self._encode_packed(pixels, kinds)
         else:
@@ -123,7 +132,7 @@ class PixelEncoder:
 def create_verified_encoder(backbone: Backbone, device: torch.device, precision: str) -> PixelEncoder:
     """Return an encoder that is verified on generated images, so that its precision depends on no data set."""
     encoder = PixelEncoder(backbone, device, precision)
-    encoder.verify(_generate_images())
+    encoder.verify_precision(_generate_images())
     return encoder
 
 

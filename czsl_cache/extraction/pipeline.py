@@ -15,7 +15,7 @@ from ..cache.shards import KEY_DTYPE
 from ..cache.signatures import open_signature_shards
 from ..cache.store import Feature, Store
 from ..data.dataset import Dataset
-from ..data.splits import get_missing_splits
+from ..data.splits.generation import get_missing_splits
 from ..errors import UserError
 from ..images.signatures import compute_signatures
 from ..runtime.device import get_device_name, get_dtype_name, is_discrete_gpu, retain_freed_memory
@@ -23,15 +23,7 @@ from ..runtime.logging import logger, track_progress
 from ..storage.atomic import format_size, require_space
 from .encoder import PixelEncoder, create_verified_encoder
 from .loader import BatchLoader, PixelBatch
-from .planner import (
-    Inventory,
-    Job,
-    compute_feature_bytes,
-    count_rows,
-    find_own_rows,
-    get_rank_and_world_size,
-    plan_jobs,
-)
+from .planner import SINGLE_PROCESS, Inventory, Job, Rank, compute_feature_bytes, count_rows, plan_jobs
 from .recorder import FileRecorder
 from .writer import ShardWriter
 
@@ -61,10 +53,11 @@ def extract_features(
     precision: str = "auto",
     skip_unreadable: bool = False,
     record: bool = True,
+    rank: Rank = SINGLE_PROCESS,
 ) -> list[ExtractionResult]:
     """Store the missing features of each request, and return a result for each request that has features.
 
-    Under torchrun, only this rank's images are encoded. `record=False` leaves the manifest as it is, for a subset
+    Only the images of `rank` are encoded. `record=False` leaves the manifest as it is, for a subset
     of a data set. Raise `UserError` if disk space is insufficient or, without `skip_unreadable`, if an image is
     unreadable. Raise `RunError` if a read or a write fails.
     """
@@ -73,14 +66,14 @@ def extract_features(
     if not requests:
         return []
     retain_freed_memory()
-    is_own = find_own_rows(dataset)
+    is_own = rank.find_own_rows(dataset)
     index = scan_images(cache_directory, dataset)
     backbones, feature_sets = zip(*requests, strict=True)
     stores = [Store.create_for_backbone(cache_directory, backbone) for backbone in backbones]
-    needs_signatures = record and get_missing_splits(dataset)
+    needs_signatures = record and bool(get_missing_splits(dataset))
     signature_shards = open_signature_shards(cache_directory) if needs_signatures else None
     inventory = Inventory(list(zip(stores, feature_sets, strict=True)), signature_shards)
-    jobs = _plan_within_free_space(dataset, index, inventory, is_own, stores)
+    jobs = _plan_within_free_space(dataset, index, inventory, is_own, stores, rank)
     recorder = FileRecorder(dataset, index, cache_directory if record else None)
 
     finished_jobs = []
@@ -120,23 +113,24 @@ def extract_features(
 
 
 def _plan_within_free_space(
-    dataset: Dataset, index: ImageIndex, inventory: Inventory, is_own: np.ndarray, stores: Sequence[Store]
+    dataset: Dataset, index: ImageIndex, inventory: Inventory, is_own: np.ndarray, stores: Sequence[Store], rank: Rank
 ) -> list[Job]:
     """Return the jobs and log their size. Raise `UserError` if their features do not fit on the disk."""
     jobs = plan_jobs(dataset, index, inventory, is_own)
     sizes = [compute_feature_bytes(jobs, request_index, store) for request_index, store in enumerate(stores)]
     unhashed_rows = [row for row in index.unhashed if is_own[row]]
-    rank, world_size = get_rank_and_world_size()
     try:
-        require_space(stores[0].directory.parent, sum(sizes) * world_size)
+        require_space(stores[0].directory.parent, sum(sizes) * rank.world_size)
     except UserError:
         if not unhashed_rows:
             raise
         # The sizes are upper bounds: these files may be renamed, or copies.
         index.hash_files(dataset, unhashed_rows)
-        return _plan_within_free_space(dataset, index, inventory, is_own, stores)
-    if world_size > 1:
-        logger.info(f"Rank {rank} of {world_size} ranks has {is_own.sum():,} of the images. The counts are its own.")
+        return _plan_within_free_space(dataset, index, inventory, is_own, stores, rank)
+    if rank.world_size > 1:
+        logger.info(
+            f"Rank {rank.number} of {rank.world_size} ranks has {is_own.sum():,} of the images. The counts are its own."
+        )
     bound = "up to " if unhashed_rows else ""
     for request_index, store in enumerate(stores):
         logger.info(

@@ -90,27 +90,36 @@ class Inventory:
         return self.group_rows(claimed_rows, keys)
 
 
-def get_rank_and_world_size() -> tuple[int, int]:
-    """Return the launcher's `RANK` and `WORLD_SIZE`. Raise `UserError` if they would leave images to no process."""
-    rank = os.environ.get("RANK", "0")
-    world_size = os.environ.get("WORLD_SIZE", "1")
-    if not (rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)):
-        raise UserError(
-            f"RANK must be an integer from 0 to WORLD_SIZE - 1, but RANK is '{rank}' and WORLD_SIZE is '{world_size}'."
-        )
-    return int(rank), int(world_size)
+class Rank(NamedTuple):
+    """One of several processes that share an extraction."""
+
+    number: int = 0
+    world_size: int = 1
+
+    @classmethod
+    def read_environment(cls) -> "Rank":
+        """Return the launcher's `RANK` and `WORLD_SIZE`. Raise `UserError` if they would leave images to no process."""
+        rank = os.environ.get("RANK", "0")
+        world_size = os.environ.get("WORLD_SIZE", "1")
+        if not (rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size)):
+            raise UserError(
+                "RANK must be an integer from 0 to WORLD_SIZE - 1, "
+                f"but RANK is '{rank}' and WORLD_SIZE is '{world_size}'."
+            )
+        return cls(int(rank), int(world_size))
+
+    def find_own_rows(self, dataset: Dataset) -> np.ndarray:
+        """Return a mask of this rank's rows.
+
+        The ranks take the distinct image names in turn. That needs no file to be read, and does not depend on what
+        another rank has already stored.
+        """
+        name_indices: dict[str, int] = {}
+        indices = np.array([name_indices.setdefault(name, len(name_indices)) for name in dataset.images.tolist()])
+        return indices % self.world_size == self.number
 
 
-def find_own_rows(dataset: Dataset) -> np.ndarray:
-    """Return a mask of the rows of this process's `RANK`.
-
-    The ranks take the distinct image names in turn. That needs no file to be read, and does not depend on what
-    another rank has already stored.
-    """
-    rank, world_size = get_rank_and_world_size()
-    name_indices: dict[str, int] = {}
-    indices = np.array([name_indices.setdefault(name, len(name_indices)) for name in dataset.images.tolist()])
-    return indices % world_size == rank
+SINGLE_PROCESS = Rank()
 
 
 def plan_jobs(dataset: Dataset, index: ImageIndex, inventory: Inventory, is_own: np.ndarray) -> list[Job]:
@@ -138,5 +147,5 @@ def compute_feature_bytes(jobs: Sequence[Job], request_index: int, store: Store)
     value_count = 0
     for job in jobs:
         kinds = [kind for p in job.passes if p.request_index == request_index for kind in p.kinds]
-        value_count += len(job.rows) * sum(math.prod(store.shapes[kind]) for kind in kinds)
+        value_count += len(job.rows) * sum(math.prod(store.spec.shapes[kind]) for kind in kinds)
     return 2 * value_count

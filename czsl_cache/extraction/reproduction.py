@@ -10,8 +10,7 @@ from ..backbones.base import Backbone
 from ..backbones.registry import load_backbone
 from ..cache.cached_dataset import CachedDataset
 from ..cache.store import Feature
-from ..images.decoding import ImageReadError, read_image_bytes
-from ..images.reader import Locator
+from ..images.decoding import ImageReadError
 from .encoder import PixelEncoder
 
 SAMPLE_SIZE = 8
@@ -24,20 +23,25 @@ def is_import_reproducible(cached: CachedDataset, backbone: Backbone | None = No
 
     The result is false if the backbone is unknown or no image file is readable.
     """
-    table = cached.get_table(Feature("crop", "pooled"))
-    dataset = cached.dataset
-    locator = Locator(cached.dataset.roots)
-    rows = np.random.default_rng(0).permutation(np.flatnonzero(~table.is_missing)).tolist()
-    existing = ((row, path) for row in rows if (path := locator.find(dataset.images[row])))
-    if "weights" not in cached.store.identity or not (paths := dict(islice(existing, SAMPLE_SIZE))):
+    if "weights" not in cached.store.identity:
         return False
+    table = cached.get_table(Feature("crop", "pooled"))
+    names = cached.dataset.images
+    reader = cached.dataset.create_image_reader()
+    shuffled_rows = np.random.default_rng(0).permutation(np.flatnonzero(~table.is_missing)).tolist()
+    rows = list(islice((row for row in shuffled_rows if reader.find_path(names[row])), SAMPLE_SIZE))
+    if not rows:
+        return False
+
     backbone = backbone or load_backbone(cached.store.name)
     views = {}
-    for row, path in paths.items():
+    for row in rows:
         with suppress(ImageReadError):
-            views[row] = backbone.preprocess.view(backbone.preprocess.open(read_image_bytes(path)), "crop", "")
+            image = backbone.preprocess.decode_image(reader.read_bytes(names[row]))
+            views[row] = backbone.preprocess.render_view(image, "crop")
     if not views:
         return False
+
     pixels = torch.from_numpy(np.stack(list(views.values())))
     computed = PixelEncoder(backbone, cached.device, "float32")(pixels, ["pooled"])["pooled"].float()
     imported = table.take(np.array(list(views))).float().cpu()

@@ -10,21 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..backbones.spec import BackboneSpec, Shapes
 from ..backbones.text import TextEncoder, TextTower
-from ..cache.memo import Tensors, load_or_compute
-from ..cache.store import Feature, Shapes
+from ..cache.memo import Memo, Tensors
+from ..cache.store import Feature
 from ..data.schema import Vocabulary, format_prompt_label
 from ..errors import UserError
 from ..runtime.device import autocast
 from ..settings import Settings, TrainSettings
-from ..storage.documents import compute_short_digest
 
 Features = dict[str, Tensor]
 """A batch of each input, by the name that the head gave it; float16, as stored."""
 Scorer = Callable[[Features], Tensor]
+Embedder = Callable[[Features], Features]
+TextUse = Literal["required", "fixed", "optional", "none"]
+
 SMALL_TRAIN_SIZE = 500
 TARGETS_KEY = "targets/{}"
-"""With a column's index, the key in `Batch.features` of its `Column.targets`. See `Head.trains_all_columns`."""
+"""With a column's index, the key under which `Batch.features` also has that entry of `Batch.targets`."""
 
 
 class Input(NamedTuple):
@@ -45,6 +48,11 @@ class Batch(NamedTuple):
     obj: Tensor
     pair: Tensor
     """The index of each image's pair among the seen pairs."""
+    targets: tuple[Tensor, ...] = ()
+    """For each label column, the value indices [images, most values in a cell], padded with UNKNOWN. It is empty
+    unless the head sets `trains_all_columns` and the data set has more labels than its pairs."""
+    rows: Tensor | None = None
+    """Each image's row in the data set."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,8 @@ class Context:
     derived_directory: Path | None = None
     train_digest: str = ""
     """Identifies the training images."""
+    head_id: str = ""
+    """Identifies the head's class and, for a user's head, its source code."""
 
     @property
     def text(self) -> TextTower | None:
@@ -66,33 +76,61 @@ class Context:
         return self.text_encoder if isinstance(self.text_encoder, TextTower) else None
 
     def memoize(self, key: object, compute: Callable[[], Tensors]) -> Tensors:
-        """Return `compute()` on the device, kept beside the cached features under the JSON value `key`."""
-        path = self.derived_directory and self.derived_directory / f"{compute_short_digest(key)}.safetensors"
-        return {name: tensor.to(self.device) for name, tensor in load_or_compute(path, compute).items()}
+        """Return `compute()` on the device, kept beside the cached features under the JSON value `key`.
+
+        The store and the head's code are added to `key`, which must have every other input of the result.
+        """
+        tensors = Memo.create(self.derived_directory, [self.head_id, key]).load_or_compute(compute)
+        return {name: tensor.to(self.device) for name, tensor in tensors.items()}
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """What a head can do, which is all that other packages know of it. `Head` documents each field."""
+
+    backbone: str
+    text_use: TextUse
+    capturable: bool
+    decoupled_decay: bool
+    trains_all_columns: bool
+    exportable: bool
+    scoring_settings: frozenset[str]
+    search_space: Mapping[str, object]
 
 
 class Head(nn.Module):
-    """A model over cached features. A subclass defines `scorer`, and `loss` if it is trained."""
+    """A model over cached features. A subclass defines `scorer`, and `loss` if it is trained.
+
+    It declares its capabilities and its conditional defaults in the class attributes, which `get_spec` and
+    `get_defaults` collect.
+    """
 
     Settings: ClassVar[type[Settings]] = TrainSettings
+
     backbone: ClassVar[str] = "clip-vit-l14"
-    text_use: ClassVar[Literal["required", "fixed", "optional", "none"]] = "optional"
+    """The default backbone."""
+    text_use: ClassVar[TextUse] = "optional"
     """`required` needs `Context.text`; `fixed` needs only `Context.text_encoder`."""
+    capturable: ClassVar[bool] = False
+    """Whether `loss` has fixed shapes and never synchronises with the device, so that a CUDA graph can replay it."""
+    decoupled_decay: ClassVar[bool] = False
+    """Whether the optimiser is AdamW instead of Adam."""
+    trains_all_columns: ClassVar[bool] = False
+    """Whether the head defines `score_columns`. Unless the pairs hold all the labels, it then trains on every row:
+    a batch has each column's `targets`, and its `attr`, `obj` and `pair` may be UNKNOWN."""
+    exportable: ClassVar[bool] = False
+    """Whether `torch.export` can trace a built-in head's scoring."""
+    scoring_settings: ClassVar[frozenset[str]] = frozenset()
+    """Settings that only `scorer`, `encode_pairs` and `score_form` read, so that changing them needs no training."""
+    search_space: ClassVar[Mapping[str, object]] = {"lr": {"low": 1e-4, "high": 1e-2, "log": True}}
+    """The default space of a sweep."""
+
     pooled_only: ClassVar[Mapping[str, object]] = {}
     """Settings that replace the defaults where the cache has only the pooled vector."""
     aspect_defaults: ClassVar[Mapping[str, object]] = {}
     """Settings that replace the defaults on a transformer that has the `aspect` view, other than CLIP's."""
     small_data_defaults: ClassVar[Mapping[str, object]] = {}
     """Replace the defaults together for at most `SMALL_TRAIN_SIZE` training images, unless one of them is set."""
-    search_space: ClassVar[Mapping[str, object]] = {"lr": {"low": 1e-4, "high": 1e-2, "log": True}}
-    capturable: ClassVar[bool] = False
-    """Whether `loss` has fixed shapes and never synchronises with the device, so that a CUDA graph can replay it."""
-    decoupled_decay: ClassVar[bool] = False
-    trains_all_columns: ClassVar[bool] = False
-    """Whether the head defines `score_columns`. Unless the pairs hold all the labels, it then trains on every row:
-    a batch has each column's targets under `TARGETS_KEY`, and its `attr`, `obj` and `pair` may be UNKNOWN."""
-    scoring_settings: ClassVar[frozenset[str]] = frozenset()
-    """Settings that only `scorer`, `encode_pairs` and `score_form` read, so that changing them needs no training."""
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__()
@@ -103,6 +141,40 @@ class Head(nn.Module):
         self.obj_words = [format_prompt_label(label) for label in self.vocabulary.objs]
         self.pair_features: Tensor | None = None
         """The result of `encode_pairs` for all pairs, once the weights are final."""
+
+    @classmethod
+    def get_spec(cls) -> HeadSpec:
+        return HeadSpec(
+            backbone=cls.backbone,
+            text_use=cls.text_use,
+            capturable=cls.capturable,
+            decoupled_decay=cls.decoupled_decay,
+            trains_all_columns=cls.trains_all_columns,
+            exportable=cls.exportable,
+            scoring_settings=cls.get_scoring_settings(),
+            search_space=cls.search_space,
+        )
+
+    @classmethod
+    def get_defaults(cls, values: Mapping[str, Any], backbone: BackboneSpec, train_count: int | None) -> dict[str, Any]:
+        """Return the settings that replace the defaults of `Settings`. The user's `values` take precedence over them.
+
+        `train_count` is the number of training images, or None where no split is known, as in extraction.
+        """
+        if not cls.has_all_kinds(values, backbone):
+            return dict(cls.pooled_only)
+        defaults: dict[str, Any] = {}
+        if backbone.default_view == "aspect":
+            defaults |= cls.aspect_defaults
+        is_small = train_count is not None and train_count <= SMALL_TRAIN_SIZE
+        if is_small and values.keys().isdisjoint(cls.small_data_defaults):
+            defaults |= cls.small_data_defaults
+        return defaults
+
+    @classmethod
+    def has_all_kinds(cls, values: Mapping[str, Any], backbone: BackboneSpec) -> bool:
+        """Return whether `backbone` provides every kind of feature that the head reads under `values`."""
+        return all(feature.kind in backbone.shapes for feature in cls.features(cls.Settings.check(values)))
 
     @classmethod
     def inputs(cls, settings: Any) -> dict[str, Input]:
@@ -121,7 +193,8 @@ class Head(nn.Module):
     def check_settings_active(cls, settings: Any, has_text: bool) -> None:
         """Raise `UserError` if a setting that can have no effect differs from its default and from 0."""
         for name, reason in cls.find_inactive_settings(settings, has_text).items():
-            if (value := getattr(settings, name)) and value != cls.Settings.model_fields[name].default:
+            value = getattr(settings, name)
+            if value and value != cls.Settings.model_fields[name].default:
                 raise UserError(f"`{name}` = {value!r} has no effect: {reason}. Remove it.")
 
     @classmethod
@@ -159,7 +232,15 @@ class Head(nn.Module):
     def precompute(self, features: Features) -> Features | None:
         """Optionally return small outputs that no scoring setting affects.
 
-        A scorer must accept them instead of `features`, and then read no trained weight. Sweeps rescore them.
+        A scorer must accept them instead of `features`, and then read no trained weight. After training, each image
+        is precomputed once, and sweeps rescore the outputs.
+        """
+        return None
+
+    def create_embedder(self) -> Embedder | None:
+        """Optionally return a substitute for `precompute`, where its outputs alone do not suffice for the scorer.
+
+        It is created once for the current weights. The scorer may get its outputs in addition to the features.
         """
         return None
 
@@ -185,9 +266,8 @@ class Head(nn.Module):
         tower = self.context.text_encoder
         if tower is None:
             raise UserError("The feasibility filter needs a text tower, or a head with `word_features`.")
-        attrs, objs = (
-            tower.encode_texts([f"a photo of {word}" for word in words]) for words in (self.attr_words, self.obj_words)
-        )
+        attrs = tower.encode_texts([f"a photo of {word}" for word in self.attr_words])
+        objs = tower.encode_texts([f"a photo of {word}" for word in self.obj_words])
         return attrs, objs
 
     @property

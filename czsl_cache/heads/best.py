@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..data.schema import UNKNOWN, ColumnSchema, Vocabulary
+from ..data.schema import ATTR_COLUMN, ColumnSchema, Vocabulary
 from ..settings import TrainSettings, create_optional_field
-from .base import TARGETS_KEY, Batch, Context, Features, Head, Input, Scorer
+from .base import Batch, Context, Features, Head, Input, Scorer
+from .losses import compute_column_loss
 from .prompts import TEMPLATE, TEMPLATE_PATTERN, FixedPrompts, compute_clip_logits
 
 Kind = Literal["pooled", "layers", "spread", "grid", "map"]
@@ -53,16 +54,20 @@ def estimate_log_counts(vocabulary: Vocabulary) -> np.ndarray:
     from scipy.sparse import csr_array
     from scipy.sparse.linalg import lsqr
 
-    attrs = len(vocabulary.attrs)
-    objs = len(vocabulary.objs)
-    counted_pairs = vocabulary.seen[vocabulary.counts > 0]
-    logs = np.log(vocabulary.counts[vocabulary.counts > 0])
-    columns = (np.stack(vocabulary.encoding.decode(counted_pairs), axis=1) + np.array([0, attrs])).ravel()
-    design = csr_array(
-        (np.ones(len(columns)), columns, 2 * np.arange(len(counted_pairs) + 1)), (len(counted_pairs), attrs + objs)
-    )
+    attr_count = len(vocabulary.attrs)
+    word_count = attr_count + len(vocabulary.objs)
+    is_counted = vocabulary.counts > 0
+    counted_pairs = vocabulary.seen[is_counted]
+    logs = np.log(vocabulary.counts[is_counted])
+
+    # Each pair's row of the design matrix has a 1 for its attribute and a 1 for its object.
+    attrs, objs = vocabulary.encoding.decode(counted_pairs)
+    word_indices = np.stack([attrs, attr_count + objs], axis=1).ravel()
+    row_starts = 2 * np.arange(len(counted_pairs) + 1)
+    design = csr_array((np.ones(len(word_indices)), word_indices, row_starts), (len(counted_pairs), word_count))
     effects = lsqr(design, logs - logs.mean(), damp=1, atol=1e-12, btol=1e-12, iter_lim=10_000)[0]
-    table = (logs.mean() + effects[:attrs, None] + effects[attrs:]).ravel()
+
+    table = (logs.mean() + effects[:attr_count, None] + effects[attr_count:]).ravel()
     table[counted_pairs] = logs
     return table
 
@@ -97,7 +102,8 @@ class ColumnClassifier(nn.Module):
         self.hidden = nn.Linear(input_size, members * width)
         self.weight = nn.Parameter(torch.empty(members, width, value_count).uniform_(-1, 1) / width**0.5)
         # A sigmoid starts near one value in each cell.
-        self.bias = nn.Parameter(torch.full((members, value_count), -math.log(value_count) * column.is_multi_label))
+        initial_bias = -math.log(value_count) if column.is_multi_label else 0.0
+        self.bias = nn.Parameter(torch.full((members, value_count), initial_bias))
 
     def forward(self, reduced: Tensor, dropout_rate: float) -> Tensor:
         """Return float32 logits [images, members, values]."""
@@ -106,18 +112,15 @@ class ColumnClassifier(nn.Module):
             return (hidden.transpose(0, 1) @ self.weight).transpose(0, 1) + self.bias
 
 
-def compute_column_loss(logits: Tensor, targets: Tensor, use_sigmoid: bool = False) -> Tensor:
-    """Return the mean loss of `logits` [images, members, values], to which a blank cell adds 0.
+class _Logits(NamedTuple):
+    """Each is [images, members, values]. The twin is trained under the seen pairs' prior."""
 
-    `targets` is padded with UNKNOWN. Under a softmax, the values of a cell share its weight equally.
-    """
-    is_value = (targets != UNKNOWN)[:, None].float()
-    value_counts = is_value.sum(2)
-    indices = targets.clamp(min=0)[:, None].expand(-1, logits.shape[1], -1)
-    positive_sums = (logits.gather(2, indices) * is_value).sum(2)
-    if use_sigmoid:
-        return (F.softplus(logits).sum(2) * value_counts.clamp(max=1) - positive_sums).mean()
-    return (logits.logsumexp(2) * value_counts.clamp(max=1) - positive_sums / value_counts.clamp(min=1)).mean()
+    attr: Tensor
+    obj: Tensor
+    twin_attr: Tensor
+    twin_obj: Tensor
+    columns: list[Tensor]
+    """Of each of `Best.classifiers`."""
 
 
 class Best(Head):
@@ -126,7 +129,10 @@ class Best(Head):
     aspect_defaults = {"views": ["aspect"], "best_patch": True, "twin": 0.75, "prior": 0.7}
     pooled_only = {"kinds": ["pooled"], "views": ["crop"], "bottleneck": 512}
     small_data_defaults = {"bottleneck": 32, "hidden": 128, "batch_size": 64, "min_steps": 10, "lr": 3e-3}
-    capturable = decoupled_decay = trains_all_columns = True
+    capturable = True
+    decoupled_decay = True
+    trains_all_columns = True
+    exportable = True
     search_space = {
         "lr": {"low": 2e-4, "high": 4e-3, "log": True},
         "dropout": {"low": 0.1, "high": 0.6},
@@ -139,7 +145,9 @@ class Best(Head):
 
     @classmethod
     def inputs(cls, settings: BestSettings) -> dict[str, Input]:
-        kinds = dict.fromkeys([*settings.kinds, "pooled", *["grid"] * settings.best_patch])
+        kinds: list[str] = [*settings.kinds, "pooled"]
+        if settings.best_patch:
+            kinds.append("grid")
         return {f"{view}_{kind}": Input(kind, view) for view in settings.views for kind in kinds}
 
     @classmethod
@@ -156,7 +164,9 @@ class Best(Head):
         self.hidden = nn.Linear(size, settings.members * settings.hidden)
         self.sizes = [len(self.attr_words), len(self.obj_words)] * 2
         self.out = nn.ModuleList(nn.Linear(settings.hidden, sum(self.sizes)) for _ in range(settings.members))
-        self.column_indices = [index for index, column in enumerate(columns) if index > 1 or column.is_multi_label]
+        self.column_indices = [
+            index for index, column in enumerate(columns) if index > ATTR_COLUMN or column.is_multi_label
+        ]
         self.classifiers = nn.ModuleList(ColumnClassifier(size, columns[i], settings) for i in self.column_indices)
         self._logit_counts = [*self.sizes, *(len(columns[index].values) for index in self.column_indices)]
         if settings.best_patch:
@@ -189,9 +199,8 @@ class Best(Head):
             buffers[f"{name}.scale"] = (variance + 1e-3 * variance.median() + 1e-12).rsqrt().float()
         return buffers
 
-    def _compute_logits(self, features: Features) -> tuple[Tensor, ...]:
-        """Return [images, members, words] for attributes and objects, the same for the twin, then `classifiers`."""
-        rate = self.settings.dropout * self.training
+    def _compute_logits(self, features: Features) -> _Logits:
+        rate = self.settings.dropout if self.training else 0.0
         with self.low_precision():
             reduced = torch.cat([part(features[name], self.context.dtype) for name, part in self.reducers.items()], 1)
             reduced = F.dropout(reduced, rate)
@@ -199,29 +208,42 @@ class Best(Head):
             columns = [classifier(reduced, rate) for classifier in self.classifiers]
         parts = hidden.chunk(len(self.out), dim=1)
         words = torch.stack([out(part) for out, part in zip(self.out, parts, strict=True)], 1)
-        logits = *words.split(self.sizes, 2), *columns
-        if not self.settings.best_patch:
-            return logits
+        logits = [*words.split(self.sizes, 2), *columns]
+        if self.settings.best_patch:
+            patch_logits = self._compute_patch_logits(features).split(self._logit_counts, 2)
+            logits = [part + patch for part, patch in zip(logits, patch_logits, strict=True)]
+        attr, obj, twin_attr, twin_obj, *columns = logits
+        return _Logits(attr, obj, twin_attr, twin_obj, columns)
+
+    def _compute_patch_logits(self, features: Features) -> Tensor:
+        """Return each value's highest linear score among the cells of the views' grids, as [images, 1, values]."""
         cells = torch.cat([features[f"{view}_grid"] for view in self.settings.views], 1).float()
         with self.low_precision():
-            patch_scores = self.patch(F.layer_norm(cells, cells.shape[-1:])).amax(1, keepdim=True).float()
-        return tuple(map(torch.add, logits, patch_scores.split(self._logit_counts, 2)))
+            scores: Tensor = self.patch(F.layer_norm(cells, cells.shape[-1:]))
+        return scores.amax(1, keepdim=True).float()
 
     def loss(self, batch: Batch) -> Tensor:
-        attr, obj, twin_attr, twin_obj, *columns = self._compute_logits(batch.features)
+        logits = self._compute_logits(batch.features)
         # The twin's logits include each seen pair's log count, so it need not learn which words co-occur.
-        pair = twin_attr.index_select(2, self.seen_attr) + twin_obj.index_select(2, self.seen_obj)
+        pair = logits.twin_attr.index_select(2, self.seen_attr) + logits.twin_obj.index_select(2, self.seen_obj)
         pair = pair + self.seen_log_counts
-        if TARGETS_KEY.format(0) in batch.features:
-            targets = [batch.features[TARGETS_KEY.format(index)] for index in range(len(self.vocabulary.columns))]
-            losses = list(map(compute_column_loss, (obj, attr, pair), (*targets[:2], batch.pair[:, None])))
-            for index, logits in zip(self.column_indices, columns, strict=True):
-                losses.append(
-                    compute_column_loss(logits, targets[index], self.vocabulary.columns[index].is_multi_label)
-                )
+        if not batch.targets:
+            losses = [
+                _compute_member_loss(logits.attr, batch.attr),
+                _compute_member_loss(logits.obj, batch.obj),
+                _compute_member_loss(pair, batch.pair),
+            ]
             return torch.stack(losses).sum()
-        tasks = (attr, batch.attr), (obj, batch.obj), (pair, batch.pair)
-        losses = [F.cross_entropy(x.flatten(0, 1), y[:, None].expand(-1, len(self.out)).flatten()) for x, y in tasks]
+
+        obj_targets, attr_targets, *_ = batch.targets
+        losses = [
+            compute_column_loss(logits.obj, obj_targets),
+            compute_column_loss(logits.attr, attr_targets),
+            compute_column_loss(pair, batch.pair[:, None]),
+        ]
+        for index, column_logits in zip(self.column_indices, logits.columns, strict=True):
+            is_multi_label = self.vocabulary.columns[index].is_multi_label
+            losses.append(compute_column_loss(column_logits, batch.targets[index], use_sigmoid=is_multi_label))
         return torch.stack(losses).sum()
 
     def precompute(self, features: Features) -> Features:
@@ -229,15 +251,18 @@ class Best(Head):
         if "log_probabilities" in features:
             return features
         logits = self._compute_logits(features)
-        log_probabilities = torch.cat([part.log_softmax(2).mean(1) for part in logits[:4]], 1)
-        columns = {f"column{index}": part.mean(1) for index, part in zip(self.column_indices, logits[4:], strict=True)}
+        word_logits = [logits.attr, logits.obj, logits.twin_attr, logits.twin_obj]
+        log_probabilities = torch.cat([part.log_softmax(2).mean(1) for part in word_logits], 1)
         pooled = torch.stack([F.normalize(features[f"{view}_pooled"].float()) for view in self.settings.views])
-        return {"log_probabilities": log_probabilities, "pooled": pooled.sum(0), **columns}
+        outputs = {"log_probabilities": log_probabilities, "pooled": pooled.sum(0)}
+        for index, part in zip(self.column_indices, logits.columns, strict=True):
+            outputs[f"column{index}"] = part.mean(1)
+        return outputs
 
     def score_columns(self, features: Features) -> list[Tensor]:
         outputs = self.precompute(features)
         attr, obj, *_ = outputs["log_probabilities"].split(self.sizes, 1)
-        pair_columns = [obj] if 1 in self.column_indices else [obj, attr]
+        pair_columns = [obj] if ATTR_COLUMN in self.column_indices else [obj, attr]
         return [*pair_columns, *(outputs[f"column{index}"] for index in self.column_indices)]
 
     def encode_pairs(self, pairs: np.ndarray) -> Tensor | None:
@@ -252,14 +277,21 @@ class Best(Head):
 
         def score_features(features: Features) -> Tensor:
             outputs = self.precompute(features)
-            logs = outputs["log_probabilities"].split(self.sizes, 1)
-            attr_scores, obj_scores = (torch.lerp(logs[index], logs[index + 2], settings.twin) for index in (0, 1))
+            log_attr, log_obj, twin_attr, twin_obj = outputs["log_probabilities"].split(self.sizes, 1)
+            attr_scores = torch.lerp(log_attr, twin_attr, settings.twin)
+            obj_scores = torch.lerp(log_obj, twin_obj, settings.twin)
             scores = attr_scores[:, attr] + obj_scores[:, obj] + prior
             if texts is not None:
                 scores += settings.zero_shot * compute_clip_logits(self, outputs["pooled"], texts)
             return scores
 
         return score_features
+
+
+def _compute_member_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the mean cross-entropy of `logits` [images, members, values]."""
+    member_labels = labels[:, None].expand(-1, logits.shape[1])
+    return F.cross_entropy(logits.flatten(0, 1), member_labels.flatten())
 
 
 HEAD = Best

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from ..backbones.text.prompt_tree import PADDING, PromptTree, join_prompts
 from ..backbones.text.tower import TextTower
+from ..cache.memo import Memo
 from ..data.schema import OPEN_WORLD_LIMIT, format_prompt_label
 from .base import Context, Head
 
 PREFIX = "a photo of"
+_START_ROW = 0
+_END_ROW = 1
 
 
 class SoftPrompts:
@@ -27,14 +31,16 @@ class SoftPrompts:
         self._tower = tower
         self._fixed = tower.embed([tower.start, tower.end, *tower.tokenize(PREFIX)])
         self._sizes = {"prefix": len(self._fixed) - 2, **sizes}
-        self._starts = dict(zip(self._sizes, 2 + np.cumsum([0, *self._sizes.values()]), strict=False))
+        # The rows of all tables are numbered consecutively, after those of the start token and the end token.
+        self._starts = dict(zip(self._sizes, accumulate(self._sizes.values(), initial=2), strict=False))
         self._groups: list[np.ndarray] = []
         self._tree: PromptTree | None = None
 
     def add(self, *words: tuple[str, np.ndarray], prefix: str = "prefix") -> "SoftPrompts":
         """Add a group. Each word is a table's name and its rows, broadcast against the other words' rows."""
         prefix_rows = self._starts[prefix] + np.arange(self._sizes[prefix])
-        self._groups.append(join_prompts(0, *prefix_rows, *(self._starts[name] + rows for name, rows in words), 1))
+        word_rows = [self._starts[name] + rows for name, rows in words]
+        self._groups.append(join_prompts(_START_ROW, *prefix_rows, *word_rows, _END_ROW))
         return self
 
     def __call__(self, tables: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
@@ -67,13 +73,16 @@ class FixedPrompts:
     def __init__(self, context: Context, compose: bool = False) -> None:
         self._context = context
         self._encoded: dict[str, tuple[np.ndarray, Tensor]] = {}
+        self._word_features: dict[str, Tensor] = {}
         self._compose = compose and context.text is None
 
     def _memoize(self, key: list[object], compute: Callable[[], Tensor]) -> Tensor:
         context = self._context
         vocabulary = self._context.vocabulary
-        key = [key[0], vocabulary.attrs, vocabulary.objs, *key[1:], str(context.dtype), context.device.type]
-        return context.memoize(key, lambda: {"features": compute()})["features"]
+        key = [*key, vocabulary.attrs, vocabulary.objs, str(context.dtype), context.device.type]
+        # No head's code affects the result, so unlike with `Context.memoize` all heads share it.
+        tensors = Memo.create(context.derived_directory, key).load_or_compute(lambda: {"features": compute()})
+        return tensors["features"].to(context.device)
 
     def _encode_texts(self, template: str, words: Iterable[tuple[str, str]]) -> Tensor:
         assert self._context.text_encoder is not None
@@ -81,42 +90,52 @@ class FixedPrompts:
 
     def _compose_pairs(self, template: str, pairs: np.ndarray) -> Tensor:
         vocabulary = self._context.vocabulary
-        if template not in self._encoded:
-            words = [*((attr, "object") for attr in vocabulary.attrs), *(("", obj) for obj in vocabulary.objs)]
-            self._encoded[template] = pairs[:0], self._memoize([template], lambda: self._encode_texts(template, words))
-        features = self._encoded[template][1]
+        if template not in self._word_features:
+            words = [(attr, "object") for attr in vocabulary.attrs] + [("", obj) for obj in vocabulary.objs]
+            self._word_features[template] = self._memoize([template], lambda: self._encode_texts(template, words))
+        features = self._word_features[template]
         attrs, objs = vocabulary.encoding.decode(pairs)
         return F.normalize(features[attrs].add_(features[len(vocabulary.attrs) + objs]), dim=-1)
 
     def encode(self, template: str, pairs: np.ndarray) -> Tensor:
         if self._compose:
             return self._compose_pairs(template, pairs)
-        encoded_pairs, features = self._encoded.get(template, (pairs[:0], torch.empty(0)))
-        if len(missing := np.setdiff1d(pairs, encoded_pairs)):
-            context = self._context
-            if context.vocabulary.size <= OPEN_WORLD_LIMIT:  # One table then serves every split and world.
-                missing = context.vocabulary.candidates()
-            new = self._memoize([template, missing.tolist()], lambda: self._encode_pairs(template, missing))
-            features = torch.cat([features, new]) if len(encoded_pairs) else new
-            self._encoded[template] = (encoded_pairs := np.concatenate([encoded_pairs, missing])), features
+        self._encode_missing_pairs(template, pairs)
+        encoded_pairs, features = self._encoded[template]
         if np.array_equal(pairs, encoded_pairs):
             return features
         order = np.argsort(encoded_pairs)
         return features[torch.from_numpy(order[np.searchsorted(encoded_pairs, pairs, sorter=order)])]
 
+    def _encode_missing_pairs(self, template: str, pairs: np.ndarray) -> None:
+        vocabulary = self._context.vocabulary
+        encoded_pairs, features = self._encoded.setdefault(template, (pairs[:0], torch.empty(0)))
+        missing = np.setdiff1d(pairs, encoded_pairs)
+        if not len(missing):
+            return
+        if vocabulary.size <= OPEN_WORLD_LIMIT:  # One table then serves every split and world.
+            missing = vocabulary.candidates()
+        new_features = self._memoize([template, missing.tolist()], lambda: self._encode_pairs(template, missing))
+        features = torch.cat([features, new_features]) if len(encoded_pairs) else new_features
+        self._encoded[template] = np.concatenate([encoded_pairs, missing]), features
+
     def _encode_pairs(self, template: str, pairs: np.ndarray) -> Tensor:
+        """With a causal tower, each word and each literal part of the template is tokenised once."""
         tower = self._context.text
         vocabulary = self._context.vocabulary
         if tower is None:
             return self._encode_texts(template, map(vocabulary.names, pairs.tolist()))
         attrs, objs = vocabulary.encoding.decode(pairs)
         slots = {"{attr}": (vocabulary.attrs, attrs), "{obj}": (vocabulary.objs, objs)}
-        columns = []
+        tokens_by_part = []
         for part in re.split(r"(\{attr\}|\{obj\})", template):
-            texts, indices = slots.get(part, ([part], np.zeros_like(pairs)))
-            tokens = [tower.tokenize(format_prompt_label(text) if part in slots else text) for text in texts]
-            columns.append([tokens[index] for index in indices.tolist()])
-        return tower.encode_tokens([[t for part in parts for t in part] for parts in zip(*columns, strict=True)])
+            if part in slots:
+                labels, indices = slots[part]
+                label_tokens = [tower.tokenize(format_prompt_label(label)) for label in labels]
+                tokens_by_part.append([label_tokens[index] for index in indices.tolist()])
+            else:
+                tokens_by_part.append([tower.tokenize(part)] * len(pairs))
+        return tower.encode_tokens([list(chain(*parts)) for parts in zip(*tokens_by_part, strict=True)])
 
 
 def compute_clip_logits(head: Head, images: Tensor, texts: Tensor) -> Tensor:

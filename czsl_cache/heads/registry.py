@@ -6,8 +6,11 @@ from pathlib import Path
 
 from ..errors import UserError, create_unknown_name_error, format_parameter
 from .base import Head
+from .best import Best
 from .plugins.export import export_head_class
 from .plugins.loading import load_plugin_head, parse_head_file
+
+DEFAULT_HEAD = "best"
 
 
 def get_builtin_heads() -> dict[str, type[Head]]:
@@ -21,9 +24,21 @@ def find_head(name: str, trusted: bool = True) -> type[Head]:
     """Return a built-in head, or the class in a user's file named as `FILE.py:CLASS`."""
     if head_file := parse_head_file(name):
         return load_plugin_head(*head_file, trusted)
-    if name.lower() not in (heads := get_builtin_heads()):
+    heads = get_builtin_heads()
+    if name.lower() not in heads:
         raise create_unknown_name_error("head", name, [*heads, "FILE.py:CLASS"])
     return heads[name.lower()]
+
+
+def list_probe_settings() -> list[dict[str, object]]:
+    """Return settings under which the inputs of `DEFAULT_HEAD` suit a linear probe, the most informative first."""
+    variants: list[dict[str, object]] = [
+        {},
+        {"views": ["crop"]},
+        {**Best.pooled_only, "views": ["crop"]},
+        {**Best.pooled_only, "views": ["aspect"]},
+    ]
+    return [{"best_patch": False, **variant} for variant in variants]
 
 
 def resolve_head_name(head: str | type[Head]) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..data.schema import PairEncoding
 from ..settings import FinetuneSettings, create_optional_field
-from .base import Batch, Context, Features, Head, Input, Scorer
+from .base import Batch, Context, Embedder, Features, Head, Input, Scorer
 
 
 class ScdSettings(FinetuneSettings):
@@ -64,22 +64,13 @@ class PooledConvolution(nn.Module):
         """In training, the statistics are those of `reference`, or else of `maps`."""
         weight = self.weight[channels]
         if self.training:
-            x = maps.float() if reference is None else torch.cat([reference, maps]).float()
-            count = len(maps if reference is None else reference)
-            input_mean = x[:count].mean((0, 1))
-            x = (x - input_mean).to(self.dtype)
-            flat = x[:count].flatten(0, 1)
-            x = x[-len(maps) :]
-            variance = ((weight.to(self.dtype) @ (flat.T @ flat / len(flat))) * weight).sum(1)
+            x, variance = self._centre_inputs(maps, weight, reference)
             offset = torch.zeros_like(variance)
-            if reference is None:
-                with torch.no_grad():
-                    self.mean.lerp_(weight @ input_mean, 0.1)
-                    self.variance.lerp_(variance * len(flat) / (len(flat) - 1), 0.1)
         else:
             x = maps.to(self.dtype)
             variance = self.variance[channels]
             offset = self.mean[channels]
+
         scale = self.gain[channels] * (variance.clamp(min=0) + 1e-5).rsqrt()
         folded = (weight * scale[:, None]).to(self.dtype)
         bias = (self.shift[channels] - offset * scale).to(self.dtype)
@@ -88,6 +79,22 @@ class PooledConvolution(nn.Module):
             F.linear(chunk.flatten(0, 1), folded, bias).relu_().unflatten(0, chunk.shape[:2]).sum(1) for chunk in chunks
         ]
         return torch.cat(pooled).float() / x.shape[1]
+
+    def _centre_inputs(self, maps: Tensor, weight: Tensor, reference: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return `maps` minus the batch's mean, and the outputs' variance. A batch of `maps` updates the buffers."""
+        inputs = maps.float() if reference is None else torch.cat([reference, maps]).float()
+        batch_size = len(maps if reference is None else reference)
+        input_mean = inputs[:batch_size].mean((0, 1))
+        centred = (inputs - input_mean).to(self.dtype)
+        samples = centred[:batch_size].flatten(0, 1)
+        centred_maps = centred[-len(maps) :]
+        covariance = samples.T @ samples / len(samples)
+        variance = ((weight.to(self.dtype) @ covariance) * weight).sum(1)
+        if reference is None:
+            with torch.no_grad():
+                self.mean.lerp_(weight @ input_mean, 0.1)
+                self.variance.lerp_(variance * len(samples) / (len(samples) - 1), 0.1)
+        return centred_maps, variance
 
 
 def _build_mlp(size: int, width: int) -> nn.Sequential:
@@ -133,7 +140,9 @@ class Scd(Head):
         if not self.semi_count:
             return None
         attr, obj = self.vocabulary.encoding.decode(pairs)
-        return np.hstack([_sample_semi_negatives(*words, self.semi_count, rng) for words in ((attr, obj), (obj, attr))])
+        same_attr = _sample_semi_negatives(attr, obj, self.semi_count, rng)
+        same_obj = _sample_semi_negatives(obj, attr, self.semi_count, rng)
+        return np.hstack([same_attr, same_obj])
 
     def _compute_embedding(self, pooled: Tensor, encoder: int) -> Tensor:
         with self.low_precision():
@@ -195,31 +204,40 @@ class Scd(Head):
         losses = []
         for branch in (0, 1):
             anchor = F.normalize(z[branch], dim=1)
-            cosines = (
-                (anchor @ self._decode_primitive(z[2], branch).T).gather(1, columns).masked_fill(~is_valid, -math.inf)
-            )
+            all_cosines = anchor @ self._decode_primitive(z[2], branch).T
+            cosines = all_cosines.gather(1, columns).masked_fill(~is_valid, -math.inf)
             if self.semi_count:
                 semi_cosines = (anchor[:, None] * self._decode_primitive(semi_negatives[:, branch], branch)).sum(2)
                 cosines = torch.cat([cosines, semi_cosines.masked_fill(~is_semi_negative[:, branch], -math.inf)], dim=1)
             losses.append(-(cosines / settings.temperature).log_softmax(1)[:, 0].mean())
         return losses[0] + losses[1]
 
+    def create_embedder(self) -> Embedder:
+        return self._classify_words
+
+    def _classify_words(self, features: Features) -> Features:
+        attr_logits, obj_logits = self._compute_word_logits(self._compute_embeddings(features["map"].flatten(1, 2)))
+        return {"log_attr": attr_logits.log_softmax(1), "log_obj": obj_logits.log_softmax(1)}
+
     def scorer(self, pairs: np.ndarray) -> Scorer:
         attr, obj = self.words_of(pairs)
 
-        def score(features: Features) -> Tensor:
-            attr_logits, obj_logits = self._compute_word_logits(self._compute_embeddings(features["map"].flatten(1, 2)))
-            return attr_logits.log_softmax(1)[:, attr] + obj_logits.log_softmax(1)[:, obj]  # (9)
+        def score_features(features: Features) -> Tensor:
+            outputs = features if "log_attr" in features else self._classify_words(features)
+            return outputs["log_attr"][:, attr] + outputs["log_obj"][:, obj]  # (9)
 
-        return score
+        return score_features
 
 
 def _sample_semi_negatives(same: np.ndarray, other: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Return `count` random rows per row with equal `same` and different `other`, or the row if there are none."""
     pairs = PairEncoding(other.max() + 1).encode(same, other)
     order = np.lexsort((other, same))
-    start, pair_start = (np.searchsorted(key[order], key, "left")[:, None] for key in (same, pairs))
-    end, pair_end = (np.searchsorted(key[order], key, "right")[:, None] for key in (same, pairs))
+    # In `order`, the rows with equal `same` are a range, inside which those of the row's own pair are a range.
+    start = np.searchsorted(same[order], same, "left")[:, None]
+    end = np.searchsorted(same[order], same, "right")[:, None]
+    pair_start = np.searchsorted(pairs[order], pairs, "left")[:, None]
+    pair_end = np.searchsorted(pairs[order], pairs, "right")[:, None]
     candidate_count = (end - start) - (pair_end - pair_start)
     sampled = start + rng.integers(candidate_count.clip(min=1), size=(len(pairs), count))
     sampled = np.where(sampled >= pair_start, sampled + pair_end - pair_start, sampled).clip(max=len(pairs) - 1)

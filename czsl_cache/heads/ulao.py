@@ -1,6 +1,7 @@
 """ULAO (Li, Liu and Yao, 2025). Equation numbers are the paper's."""
 
 import math
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ..settings import TrainSettings
-from .base import Batch, Context, Features, Head, Input, Scorer
+from .base import Batch, Context, Embedder, Features, Head, Input, Scorer
 from .prompts import PREFIX, SoftPrompts, compute_clip_logits
 
 
@@ -62,10 +63,22 @@ class SummaryAttention(nn.Module):
         nn.init.zeros_(self.out.bias)
 
     def forward(self, pooled: Tensor, tokens: Tensor) -> Tensor:
-        key, value = (linear.weight.unflatten(0, (self.heads, -1)) for linear in (self.key, self.value))
+        key = self.key.weight.unflatten(0, (self.heads, -1))
+        value = self.value.weight.unflatten(0, (self.heads, -1))
         query = self.query(pooled).unflatten(1, (self.heads, -1)) * key.shape[1] ** -0.5
         weights = (torch.einsum("bhd,hdw->bhw", query, key) @ tokens.mT).softmax(-1)
         return self.out(self.dropout(torch.einsum("bhw,hdw->bhd", weights @ tokens, value).flatten(1)))
+
+
+def _build_mixer(dim: int, dropout: float) -> nn.Sequential:
+    """Return the map from the two primitives' embeddings to a residual, which is initially zero."""
+    mixer = nn.Sequential()
+    for input_size in (2 * dim, dim, dim):
+        mixer.extend([nn.Linear(input_size, dim), nn.ReLU(), nn.Dropout(dropout)])
+    output = nn.Linear(dim, dim)
+    nn.init.zeros_(output.weight)
+    nn.init.zeros_(output.bias)
+    return mixer.append(output)
 
 
 class Ulao(Head):
@@ -98,12 +111,7 @@ class Ulao(Head):
         width = context.shapes[settings.tokens][-1]
         self.attend_attr = SummaryAttention(dim, width, settings.dropout)
         self.attend_obj = SummaryAttention(dim, width, settings.dropout)
-        self.mixer = nn.Sequential()
-        for size in (2 * dim, dim, dim):
-            self.mixer.extend([nn.Linear(size, dim), nn.ReLU(), nn.Dropout(settings.dropout)])
-        self.mixer.append(last := nn.Linear(dim, dim))
-        nn.init.zeros_(last.weight)
-        nn.init.zeros_(last.bias)
+        self.mixer = _build_mixer(dim, settings.dropout)
 
         attrs = tower.word_vectors(self.attr_words)
         objs = tower.word_vectors(self.obj_words)
@@ -111,9 +119,8 @@ class Ulao(Head):
         self.words = nn.ParameterDict(words | {"pair_prefix": tower.embed(tower.tokenize(PREFIX))})
         self.object_word = tower.word_vectors(["object"])
         threshold_count = len(self.vocabulary.seen) if settings.threshold == "pair" else 2
-        self.register_buffer(
-            "thresholds", torch.full((threshold_count,), settings.cap * (settings.threshold == "fixed"))
-        )
+        initial_threshold = settings.cap if settings.threshold == "fixed" else 0.0
+        self.register_buffer("thresholds", torch.full((threshold_count,), initial_threshold))
 
         self.k = min(settings.k, len(objs))
         self.shortlist = min(settings.shortlist, len(attrs))
@@ -227,11 +234,14 @@ class Ulao(Head):
         preferences = None
         if settings.primitives:
             log_obj = compute_clip_logits(self, obj_visual, word_texts[0]).log_softmax(1)  # (2)
+            per_image = attr_visual, log_obj, log_pair, batch.attr, batch.obj
             group_count = self._count_groups(len(log_pair))
-            per_image = (attr_visual, log_obj, log_pair, batch.attr, batch.obj)
-            groups = zip(*(x.chunk(group_count) for x in per_image), strict=True)
-            results = (self._compute_word_loss(tables["attrs"], word_texts[1:], *group) for group in groups)
-            losses, log_attrs = zip(*results, strict=True)
+            losses = []
+            log_attrs = []
+            for group in zip(*(values.chunk(group_count) for values in per_image), strict=True):
+                group_loss, log_attr = self._compute_word_loss(tables["attrs"], word_texts[1:], *group)
+                losses.append(group_loss)
+                log_attrs.append(log_attr)
             total = total + sum(losses) / len(log_pair)
             if self.hints == "shortlist":  # Trains the unhinted logits to rank the label in the shortlist.
                 total = total + F.cross_entropy(compute_clip_logits(self, attr_visual, word_texts[1]), batch.attr)
@@ -272,57 +282,75 @@ class Ulao(Head):
         margins = []
         negative_masks = []
         threshold_indices = []
+        # The seen pairs with each image's object, then those with its attribute.
         for branch, neighbours in enumerate((self.seen_indices.T[batch.obj], self.seen_indices[batch.attr])):
-            allowed = (neighbours >= 0) & (neighbours != batch.pair[:, None])
+            is_negative = (neighbours >= 0) & (neighbours != batch.pair[:, None])
             neighbours = neighbours.clamp(min=0)
             if settings.negatives == "random":
                 preference = torch.rand(neighbours.shape, device=neighbours.device)
+            elif settings.negatives == "uao" and uao:
+                preference = uao[branch]
             else:
-                preference = uao[branch] if uao and settings.negatives == "uao" else similarity.gather(1, neighbours)
-            negative = _gather_columns(neighbours, preference.masked_fill(~allowed, -math.inf).argmax(1))
+                preference = similarity.gather(1, neighbours)
+            negative = _gather_columns(neighbours, preference.masked_fill(~is_negative, -math.inf).argmax(1))
             margins.append(_gather_columns(similarity, batch.pair) - _gather_columns(similarity, negative))
-            negative_masks.append(allowed.any(1))
+            negative_masks.append(is_negative.any(1))
             threshold_indices.append(negative if settings.threshold == "pair" else torch.full_like(negative, branch))
-        margin, has_negative, indices = (torch.stack(x, dim=1) for x in (margins, negative_masks, threshold_indices))
+
+        margin = torch.stack(margins, dim=1)
+        has_negative = torch.stack(negative_masks, dim=1)
+        indices = torch.stack(threshold_indices, dim=1)
         loss = (F.relu(self.thresholds[indices] - margin) * has_negative).sum(1).mean()
         if self.training and settings.threshold != "fixed":
-            margin = margin.detach() * has_negative
-            if settings.threshold == "max":
-                observed = margin.amax(0)
-            else:
-                sums, counts = (
-                    torch.zeros_like(self.thresholds).index_add_(0, indices.flatten(), x.flatten().float())
-                    for x in (margin, has_negative)
-                )
-                observed = sums / counts.clamp(min=1)
-            self.thresholds.clamp_(min=observed).clamp_(max=settings.cap if settings.capped else math.inf)
+            self._update_thresholds(margin.detach() * has_negative, has_negative, indices)
         return loss
+
+    def _update_thresholds(self, margin: Tensor, has_negative: Tensor, indices: Tensor) -> None:
+        """Equations 10 and 11. Each argument is [images, 2]."""
+        if self.settings.threshold == "max":
+            observed = margin.amax(0)
+        else:
+            indices = indices.flatten()
+            sums = torch.zeros_like(self.thresholds).index_add_(0, indices, margin.flatten().float())
+            counts = torch.zeros_like(self.thresholds).index_add_(0, indices, has_negative.flatten().float())
+            observed = sums / counts.clamp(min=1)
+        self.thresholds.clamp_(min=observed).clamp_(max=self.settings.cap if self.settings.capped else math.inf)
 
     def encode_pairs(self, pairs: np.ndarray) -> Tensor:
         return self._build_shared_prompts(pairs, with_words=False)(self._compute_word_tables())[0]
 
-    def scorer(self, pairs: np.ndarray) -> Scorer:
+    def create_embedder(self) -> Embedder:
         tables = self._compute_word_tables()
+        _, *word_texts = self._build_shared_prompts(self.vocabulary.seen[:1])(tables)
+
+        def embed_features(features: Features) -> Features:
+            attr_visual, obj_visual, pair_visual = self._embed_images(features)
+            if not self.settings.primitives:
+                return {"pair_visual": pair_visual}
+            obj_texts, *attr_texts = word_texts
+            log_obj = compute_clip_logits(self, obj_visual, obj_texts).log_softmax(1)
+            log_attr = self._compute_attr_logits(attr_visual, log_obj, tables["attrs"], attr_texts).log_softmax(1)
+            return {"pair_visual": pair_visual, "log_attr": log_attr, "log_obj": log_obj}
+
+        return embed_features
+
+    def scorer(self, pairs: np.ndarray) -> Scorer:
         attr, obj = self.words_of(pairs)
         pair_texts = self.get_pair_features(pairs)
-        word_texts = self._build_shared_prompts(pairs[:1])(tables)[1:]
         assert pair_texts is not None
+        get_embedder = cache(self.create_embedder)
 
-        def score(features: Features) -> Tensor:
-            attr_visual, obj_visual, pair_visual = self._embed_images(features)
-            log_pair = compute_clip_logits(self, pair_visual, pair_texts).log_softmax(1)
+        def score_features(features: Features) -> Tensor:
+            outputs = features if "pair_visual" in features else get_embedder()(features)
+            log_pair = compute_clip_logits(self, outputs["pair_visual"], pair_texts).log_softmax(1)
             if not self.settings.primitives:
                 return log_pair
-            log_obj = compute_clip_logits(self, obj_visual, word_texts[0]).log_softmax(1)
-            log_attr = self._compute_attr_logits(attr_visual, log_obj, tables["attrs"], [*word_texts[1:]]).log_softmax(
-                1
-            )
-            log_words = log_attr[:, attr] + log_obj[:, obj]
+            log_words = outputs["log_attr"][:, attr] + outputs["log_obj"][:, obj]
             if self.settings.score == "logsum":
                 return torch.lerp(log_words, log_pair, self.settings.alpha)
             return self._fuse_branches(log_pair, log_words)
 
-        return score
+        return score_features
 
 
 def _gather_columns(table: Tensor, columns: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ..text import NumberCell
-from .decoding import IMAGE_SUFFIXES
+from .files import has_image_suffix
 from .names import normalize_filename, normalize_image_name
 
 _NUMBER = re.compile(r"\d+(\.\d+)?", re.ASCII)
@@ -19,39 +19,10 @@ _PADDED_NUMBER = re.compile(r"0\d+(\.\d+)?|\d+\.\d*0", re.ASCII)
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
-def scan_image_files(root: Path, max_entry_count: float = float("inf")) -> list[str]:
-    """Return the sorted POSIX paths, relative to `root`, of the files with an image suffix at any depth.
-
-    Hidden entries are skipped. Links are followed, but each directory is listed once.
-    """
-    names: list[str] = []
-    visited = set()
-    entry_count = 0
-    for directory, subdirectories, files in os.walk(root, followlinks=True):
-        entry_count += len(files) + len(subdirectories)
-        status = os.stat(directory)
-        identity = (status.st_dev, status.st_ino or directory)
-        if identity in visited:
-            subdirectories.clear()
-            continue
-        visited.add(identity)
-
-        subdirectories[:] = sorted(name for name in subdirectories if not name.startswith("."))
-        prefix = "".join(f"{part}/" for part in Path(directory).relative_to(root).parts)
-        names += [prefix + name for name in files if _has_image_suffix(name) and not name.startswith(".")]
-        if entry_count > max_entry_count:
-            break
-    return sorted(names)
-
-
-def _has_image_suffix(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
-
-
 def _split_path(path: str) -> tuple[str, str, str]:
     """Return the directory, the stem and the image suffix, each possibly empty."""
     directory, _, name = path.rpartition("/")
-    stem_length = name.rfind(".") if _has_image_suffix(name) else len(name)
+    stem_length = name.rfind(".") if has_image_suffix(name) else len(name)
     return directory, name[:stem_length], name[stem_length:]
 
 

@@ -1,10 +1,11 @@
-"""Find the file that a label row names."""
+"""From an image's name to its bytes."""
 
 import os
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
+from .decoding import read_image_bytes
 from .names import normalize_filename
 
 
@@ -23,8 +24,10 @@ class _DirectoryListing:
     def find_file(self, name: str) -> str | None:
         """Return the path of the file with exactly this name, even in a directory without read permission."""
         if not self._is_listed:
-            return path if os.path.isfile(path := os.path.join(self._path, name)) else None
-        return entry.path if (entry := self.entries.get(name)) and entry.is_file() else None
+            path = os.path.join(self._path, name)
+            return path if os.path.isfile(path) else None
+        entry = self.entries.get(name)
+        return entry.path if entry and entry.is_file() else None
 
     @cached_property
     def _spellings(self) -> dict[str, list[os.DirEntry[str]]]:
@@ -38,31 +41,48 @@ class _DirectoryListing:
         return matches[0] if len(matches) == 1 else self.entries.get(name)
 
 
-class Locator:
-    """Finds a name as written or, failing that, the unique path that differs from it only in letter case,
-    in the form of its accents, in spaces for underscores (as the MIT-States archive does), or in the
-    characters that Windows replaces."""
+class ImageReader:
+    """Reads the images of a data set, whose names are relative to the first of `roots` that has them.
+
+    A name is found as written or, failing that, as the unique path that differs from it only in letter case, in the
+    form of its accents, in spaces for underscores (as the MIT-States archive does), or in the characters that Windows
+    replaces. A reader lists each directory once, so it does not see files that are added later.
+    """
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = [str(root) for root in roots if root.is_dir()]
-        self._list = cache(_DirectoryListing)
-        self._list_exact = cache(lambda parent: [self._list(os.path.join(root, parent)) for root in self._roots])
-        self._list_normalized = cache(lambda parent: [self._resolve_parent(root, parent) for root in self._roots])
+        self._list_directory = cache(_DirectoryListing)
+        self._list_exact = cache(self._list_exact_parents)
+        self._list_normalized = cache(self._list_normalized_parents)
 
-    def find(self, name: str) -> str | None:
-        name_start = name.rfind("/") + 1
-        parent = name[:name_start]
-        base = name[name_start:]
+    def read_bytes(self, name: str) -> bytes:
+        """Return the content of the image `name`. Raise `ImageReadError` if it is absent or unreadable."""
+        return read_image_bytes(self.find_path(name))
+
+    def find_path(self, name: str) -> str | None:
+        """Return the path of the image `name`, or None if it has no file."""
+        base_start = name.rfind("/") + 1
+        parent = name[:base_start]
+        base = name[base_start:]
         for listing in self._list_exact(parent):
             if path := listing.find_file(base):
                 return path
         for listing in self._list_normalized(parent):
-            if listing.entries and (entry := listing.match_name(base)) and entry.is_file():
+            entry = listing.match_name(base) if listing.entries else None
+            if entry and entry.is_file():
                 return entry.path
         return None
 
-    def _resolve_parent(self, path: str, parent: str) -> _DirectoryListing:
+    def _list_exact_parents(self, parent: str) -> list[_DirectoryListing]:
+        return [self._list_directory(os.path.join(root, parent)) for root in self._roots]
+
+    def _list_normalized_parents(self, parent: str) -> list[_DirectoryListing]:
+        return [self._list_directory(self._resolve_parent(root, parent)) for root in self._roots]
+
+    def _resolve_parent(self, root: str, parent: str) -> str:
+        path = root
         for part in parent.split("/")[:-1]:
             child = os.path.join(path, part or "/")
-            path = entry.path if not os.path.isdir(child) and (entry := self._list(path).match_name(part)) else child
-        return self._list(os.path.join(path, ""))
+            entry = None if os.path.isdir(child) else self._list_directory(path).match_name(part)
+            path = entry.path if entry else child
+        return os.path.join(path, "")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..artifacts.loading import restore_run
-from ..artifacts.records import SettingValues
+from ..artifacts.records import Calibration, SettingValues
 from ..artifacts.run import load_finished_runs
 from ..cache.cached_dataset import CachedDataset
 from ..cache.labelled import load_labelled_keys, load_readable_rows
@@ -16,15 +16,15 @@ from ..data.dataset import SPLITS, TEST, VAL, Dataset
 from ..directories import Folders
 from ..errors import UserError, format_parameter
 from ..evaluation.new_data import NewDataReport, align_dataset
-from ..evaluation.scoring import PairScorer, compute_head_metrics, create_feature_loader
+from ..evaluation.scoring import PairScores, ScoringPass, compute_head_metrics, create_feature_loader
 from ..heads import Head
 from ..metrics.protocol import METRICS, Margins, compute_mean_and_sd, to_percent
 from ..storage.arrays import write_arrays
 from ..storage.atomic import require_space
 from ..storage.outputs import OutputFile
-from ..tagging.assessment import assess_head
+from ..tagging.assessment import encode_open_world, fit_pairs
 from ..tagging.fitting import fit_tag_model
-from ..tagging.measurement import assess_tags
+from ..tagging.measurement import measure_tags
 from ..tagging.metrics import TagMetrics
 from ..tagging.model import TagModel
 
@@ -84,47 +84,78 @@ def evaluate_runs(
     With `settings`, the mask, the bias and the thresholds are fitted again on the run's val split.
     """
     runs = load_finished_runs(directory)
-    results = []
     if scores and len(runs) > 1:
         raise UserError(f"{format_parameter('scores')} exports one run. Name a seed, such as {runs[0].directory}.")
     new = align_dataset(*_load_rows(data, split, folders), *runs[0].labels, folders.cache) if data else None
     split_index = TEST if new else SPLITS.index(split or "test")
+
+    results = []
     for run in runs:
         trained, head, mask = restore_run(run, folders.cache, device, trust_code)
         cached = CachedDataset(new.dataset, new.keys, trained.store, device) if new else trained
-        dataset = cached.dataset
+        _require_split(cached, head, split_index)
         calibration = run.record.calibration
-        if not len(rows := dataset.get_all_rows(split_index)):
-            raise UserError(f"{dataset.name} has no {split or 'test'} images. Pass {format_parameter('split', 'val')}.")
-        features = [Feature(spec.view, spec.kind) for spec in head.inputs(head.settings).values()]
-        cached.require_features(features, rows)
-        tag_model = TagModel.read(run) if new or not dataset.published else None
+        tag_model = TagModel.read(run) if new or not cached.dataset.published else None
         if settings:
             head = _apply_scoring_settings(head, settings)
-            trained.require_features(features, trained.dataset.get_all_rows(VAL))
-            load_val = create_feature_loader(trained, head)
-            mask, calibration, _ = assess_head(head, trained.dataset, load_val, test=False)
-            tag_model = tag_model and fit_tag_model(
-                head, trained.dataset, load_val, mask, calibration, tag_model.novelty
-            )
+            mask, calibration, tag_model = _fit_on_val(head, trained, tag_model)
+
         load_features = create_feature_loader(cached, head)
-        pairs = head.vocabulary.candidates(dataset.get_pairs(split_index) if world == "closed" else None)
-        scorer = PairScorer.create(head, dataset, load_features, pairs)
+        has_several_readers = bool(tag_model or scores)
+        scoring_pass = ScoringPass.run(head, cached.dataset, split_index, load_features, has_several_readers)
+        pair_scores = scoring_pass.score_open_world() if world == "open" else scoring_pass.score_closed_world()
         allowed = mask if world == "open" else None
         if scores:
-            output = OutputFile(scores, "scores", [run.directory, *([dataset.source] if new else [])], overwrite)
-            _export_scores(scorer, dataset.get_rows(split_index), allowed, output)
-        results.append(_compute_pair_metrics(scorer, split_index, allowed, topk, calibration.bias))
+            sources: list[str | Path] = [run.directory, new.dataset.source] if new else [run.directory]
+            _export_scores(pair_scores, allowed, OutputFile(scores, "scores", sources, overwrite))
+        metrics = _compute_pair_metrics(pair_scores, allowed, topk, calibration.bias)
         if tag_model:
-            columns = new.columns if new else dataset.columns
-            results[-1]["tags"] = assess_tags(head, tag_model, mask, columns, rows, load_features).metrics
+            columns = new.columns if new else cached.dataset.columns
+            metrics["tags"] = measure_tags(scoring_pass, scoring_pass.rows, columns, tag_model, mask).metrics
+        results.append(metrics)
+
     mean, sd = compute_mean_and_sd(results)
-    split = split or ("all" if new else "test")
-    result = {"run": str(directory), "split": split, "world": world, "topk": topk, "score": head.score_form, **mean}
-    optional = {"sd": len(runs) > 1 and sd, "settings": settings, "data": new and new.report}
-    if len(runs) == 1 and "tags" in results[0]:  # A mean would turn the counts into floats.
-        optional["tags"] = results[0]["tags"]
-    return cast(EvaluationResult, result | {key: value for key, value in optional.items() if value})
+    split_name = split or ("all" if new else "test")
+    result = {
+        "run": str(directory),
+        "split": split_name,
+        "world": world,
+        "topk": topk,
+        "score": head.score_form,
+        **mean,
+    }
+    if len(runs) > 1:
+        result["sd"] = sd
+    elif "tags" in result:  # A mean would turn the counts into floats.
+        result["tags"] = results[0]["tags"]
+    if settings:
+        result["settings"] = settings
+    if new:
+        result["data"] = new.report
+    return cast(EvaluationResult, result)
+
+
+def _require_split(cached: CachedDataset, head: Head, split: int) -> None:
+    """Raise `UserError` unless `split` has images, and they have the features that evaluation reads."""
+    rows = cached.dataset.get_all_rows(split)
+    if not len(rows):
+        raise UserError(
+            f"{cached.dataset.name} has no {SPLITS[split]} images. Pass {format_parameter('split', 'val')}."
+        )
+    cached.require_features([Feature(spec.view, spec.kind) for spec in head.inputs(head.settings).values()], rows)
+
+
+def _fit_on_val(
+    head: Head, trained: CachedDataset, tag_model: TagModel | None
+) -> tuple[np.ndarray | None, Calibration, TagModel | None]:
+    """Fit the mask, the calibration and any tag model again, for a head with other scoring settings."""
+    _require_split(trained, head, VAL)
+    encode_open_world(head)
+    val = ScoringPass.run(head, trained.dataset, VAL, create_feature_loader(trained, head))
+    mask, calibration = fit_pairs(val.score_closed_world())
+    if tag_model:
+        tag_model = fit_tag_model(val, mask, calibration, tag_model.novelty)
+    return mask, calibration, tag_model
 
 
 def _load_rows(data: str, split: str | None, folders: Folders) -> tuple[Dataset, np.ndarray]:
@@ -132,37 +163,39 @@ def _load_rows(data: str, split: str | None, folders: Folders) -> tuple[Dataset,
     if split is None:
         return load_readable_rows(data, folders)[:2]
     dataset, keys = load_labelled_keys(data, folders)
-    if not len(rows := dataset.get_all_rows(SPLITS.index(split))):
+    rows = dataset.get_all_rows(SPLITS.index(split))
+    if not len(rows):
         raise UserError(f"{dataset.name} has no {split} images. Omit {format_parameter('split')} to score all images.")
     return dataset.select_rows(rows), keys[rows]
 
 
-def _compute_pair_metrics(
-    scorer: PairScorer, split: int, allowed: np.ndarray | None, topk: int, bias: float
-) -> dict[str, object]:
-    """Return the field's metrics and the accuracies at `bias`, which are None if no row of `split` has a pair."""
-    if not len(scorer.dataset.get_rows(split)):
+def _compute_pair_metrics(scores: PairScores, allowed: np.ndarray | None, topk: int, bias: float) -> dict[str, object]:
+    """Return the field's metrics and the accuracies at `bias`, which are None if no row has a pair."""
+    if not len(scores.scoring_pass.pair_rows):
         return {**dict.fromkeys(METRICS), "fitted": FittedAccuracies(bias=bias, seen=None, unseen=None)}
-    outcomes = scorer.compute_outcomes(split, allowed, topk)
+    outcomes = scores.compute_outcomes(allowed, topk)
     seen, unseen = Margins.from_outcomes(outcomes).compute_accuracies(np.array([bias]))
     fitted = FittedAccuracies(bias=bias, seen=to_percent(seen[0]), unseen=to_percent(unseen[0]))
-    return {**compute_head_metrics(scorer.head, outcomes), "fitted": fitted}
+    return {**compute_head_metrics(scores.scorer.head, outcomes), "fitted": fitted}
 
 
 def _apply_scoring_settings(head: Head, values: SettingValues) -> Head:
     settings = head.Settings.check(head.settings.model_dump() | values)
-    if training_names := sorted(values.keys() - head.get_scoring_settings()):
+    scoring_names = head.get_spec().scoring_settings
+    if training_names := sorted(values.keys() - scoring_names):
         raise UserError(
             f"`{training_names[0]}` affects training, so it needs a new run. "
-            f"The scoring settings of this head are: {', '.join(sorted(head.get_scoring_settings()))}."
+            f"The scoring settings of this head are: {', '.join(sorted(scoring_names))}."
         )
     head.check_settings_active(settings, head.context.text_encoder is not None)
     return head.with_settings(settings)
 
 
-def _export_scores(scorer: PairScorer, rows: np.ndarray, mask: np.ndarray | None, output: OutputFile) -> None:
+def _export_scores(pair_scores: PairScores, mask: np.ndarray | None, output: OutputFile) -> None:
     """Write the table in the format that `czsl score` reads."""
-    dataset = scorer.dataset
+    scorer = pair_scores.scorer
+    dataset = pair_scores.scoring_pass.dataset
+    rows = pair_scores.scoring_pass.pair_rows
     score_count = len(rows) * len(scorer.pairs)
     if not score_count:
         raise UserError(f"No image of {dataset.name} has a pair of the run, which {format_parameter('scores')} needs.")
@@ -173,7 +206,7 @@ def _export_scores(scorer: PairScorer, rows: np.ndarray, mask: np.ndarray | None
         )
     output.check()
     require_space(output.path.parent, 8 * score_count)
-    scores = torch.cat([block.cpu() for block in scorer.score_blocks(rows)]).numpy()
+    scores = torch.cat([block.cpu() for block in pair_scores.iterate_scores(rows)]).numpy()
     arrays = {
         # float32 would round small probabilities to 0, and so change the ranking.
         "scores": np.exp(scores, dtype=np.float64) if scorer.head.score_form == "probability" else scores,

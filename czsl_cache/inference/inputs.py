@@ -12,9 +12,9 @@ from PIL import Image
 from ..backbones.transforms import Preprocess
 from ..errors import UserError, format_parameter
 from ..images.decoding import MAX_BYTES, ImageReadError, catch_read_error, read_image_bytes
+from ..images.files import find_image_paths
 from ..images.in_memory import convert_array, snapshot_pil_image
 from ..runtime.parallel import map_in_threads
-from .files import find_image_paths
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Image.Image | np.ndarray
 Images = ImageSource | Iterable[ImageSource]
@@ -75,11 +75,11 @@ def decode_sources(
     """
 
     def render_views(image: Image.Image) -> Views:
-        return [preprocess.view(image, view, "") for view in views]
+        return [preprocess.render_view(image, view) for view in views]
 
     def decode_content(content: str | bytes) -> Views:
         encoded = read_image_bytes(content) if isinstance(content, str) else content
-        return render_views(preprocess.open(encoded))
+        return render_views(preprocess.decode_image(encoded))
 
     def decode_item(item: tuple[str, Any]) -> tuple[str, Views | ImageReadError]:
         name, content = item

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..data.schema import Vocabulary
+from ..evaluation.scoring import PairScorer
 from ..heads import Features, Head
 from ..heads.prompts import TEMPLATE, FixedPrompts, compute_clip_logits, fill_template
 from ..tagging.model import TagModel
-from ..tagging.tagger import TagScorer, TagScores
+from ..tagging.tagger import Tagger, TagScores
 from .candidates import Candidates
 
 NEW_WORD_BIAS = -1.5
@@ -18,12 +19,12 @@ NEW_WORD_BIAS = -1.5
 MAX_FULL_PROMPTS = 500
 """Above this count, SigLIP's pair features are composed from word features, because each prompt costs 64 tokens."""
 POOLED_KEY = "new_words_pooled"
-"""The name of the pooled image features among the scorer's inputs."""
+"""The name of the pooled image features among the tagger's inputs."""
 _MIN_PROBABILITY = 1e-30
 
 
-class NewWordScorer:
-    """A `TagScorer` for `Candidates` that have new words.
+class NewWordTagger:
+    """A `Tagger` for `Candidates` that have new words.
 
     The head gives probabilities P of the reference pairs: those that are seen or listed. A new pair's group G is
     the reference pairs that share its known word, or all of them if it has none. With zero-shot logits z, its weight is
@@ -57,7 +58,7 @@ class NewWordScorer:
             return torch.from_numpy(values).to(device)
 
         self._head = head
-        self._scorer = TagScorer(head, model, reference, None, bias)
+        self._tagger = Tagger(PairScorer(head, reference), model, None, bias)
         self._texts = _encode_pairs(head, candidates, np.concatenate(prompt_pairs)).split(list(map(len, prompt_pairs)))
         self._is_encoded = to_tensor(is_encoded)
         self._membership = to_tensor(is_member[is_encoded]).float()
@@ -76,9 +77,11 @@ class NewWordScorer:
 
     @torch.no_grad()
     def __call__(self, features: Features) -> TagScores:
-        scores = self._scorer({name: values for name, values in features.items() if name != POOLED_KEY})
+        scores = self._tagger({name: values for name, values in features.items() if name != POOLED_KEY})
         probabilities = scores.pairs.clamp(min=_MIN_PROBABILITY)
-        reference_logits, new_logits = (compute_clip_logits(self._head, features[POOLED_KEY], t) for t in self._texts)
+        reference_texts, new_texts = self._texts
+        reference_logits = compute_clip_logits(self._head, features[POOLED_KEY], reference_texts)
+        new_logits = compute_clip_logits(self._head, features[POOLED_KEY], new_texts)
         members = probabilities[:, self._is_encoded]
         totals = members @ self._membership
         group_terms = totals.log() - (members * reference_logits) @ self._membership / totals
@@ -100,10 +103,10 @@ class NewWordScorer:
 
 def _complete_reference(vocabulary: Vocabulary, reference: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Return `reference` with all the pairs of each word of `groups` that is in none of its pairs."""
-    attrs, objs = (
-        np.setdiff1d(words[words >= 0], covered)
-        for words, covered in zip(groups.T, vocabulary.encoding.decode(reference), strict=True)
-    )
+    group_attrs, group_objs = groups.T
+    covered_attrs, covered_objs = vocabulary.encoding.decode(reference)
+    attrs = np.setdiff1d(group_attrs[group_attrs >= 0], covered_attrs)
+    objs = np.setdiff1d(group_objs[group_objs >= 0], covered_objs)
     by_attr = vocabulary.encoding.encode(attrs[:, None], np.arange(len(vocabulary.objs)))
     by_obj = vocabulary.encoding.encode(np.arange(len(vocabulary.attrs)), objs[:, None])
     return np.union1d(reference, np.concatenate([by_attr, by_obj], axis=None))
@@ -115,6 +118,6 @@ def _encode_pairs(head: Head, candidates: Candidates, pairs: np.ndarray) -> Tens
     template = getattr(head.settings, "template", TEMPLATE)
     assert context.text_encoder is not None
     if context.text is None and len(pairs) > MAX_FULL_PROMPTS:
-        vocabulary = Vocabulary(candidates.attrs, candidates.objs, pairs[:0], pairs[:0])
+        vocabulary = Vocabulary(candidates.attrs, candidates.objs, seen=pairs[:0], counts=pairs[:0])
         return FixedPrompts(replace(context, vocabulary=vocabulary), compose=True).encode(template, pairs)
     return context.text_encoder.encode_texts([fill_template(template, *candidates.names(p)) for p in pairs.tolist()])

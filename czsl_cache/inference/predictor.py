@@ -58,7 +58,8 @@ class _RunReference(NamedTuple):
 @lru_cache(maxsize=2)
 def _reload_session(reference: _RunReference) -> InferenceSession:
     """Cached, because a process pool unpickles the predictor for each task."""
-    session = InferenceSession(load_finished_runs(reference.directory)[0], *reference[1:4])
+    run = load_finished_runs(reference.directory)[0]
+    session = InferenceSession(run, reference.device, reference.cache_directory, reference.trust_code)
     if compute_tensors_digest(session.head.state_dict()) != reference.weights_digest:
         raise UserError(f"The weights in {reference.directory} changed after the predictor was pickled.")
     return session
@@ -136,9 +137,16 @@ class Predictor:
         """
         results: list[ImagePrediction] = []
         iterator = self.iterate_predictions(
-            images, top, pairs, min_probability, bias, skip_unreadable, target_precision=target_precision,
-            tag_novel=tag_novel, show_progress=threading.current_thread() is threading.main_thread(),
-        )  # fmt: skip
+            images,
+            top,
+            pairs,
+            min_probability,
+            bias,
+            skip_unreadable,
+            target_precision=target_precision,
+            tag_novel=tag_novel,
+            show_progress=threading.current_thread() is threading.main_thread(),
+        )
         try:
             results.extend(iterator)
         except UnreadableImagesError as error:
@@ -177,16 +185,16 @@ class Predictor:
         candidates = listed or Candidates(vocabulary.attrs, vocabulary.objs, vocabulary.candidates())
         selector = self._create_selector(target_precision, candidates)
         inputs = session.inputs
-        scorer = session.get_scorer(listed, bias)
+        tagger = session.get_tagger(listed, bias)
         if candidates.has_new_words:
             inputs = inputs | {POOLED_KEY: Input("pooled", list_views(inputs)[0])}
             thresholds = [
                 np.pad(values, (0, len(column.values) - len(values)), constant_values=UNREACHABLE)
-                for values, column in zip(selector.thresholds, scorer.columns, strict=True)
+                for values, column in zip(selector.thresholds, tagger.columns, strict=True)
             ]
-            selector = replace(selector, columns=scorer.columns, thresholds=thresholds)
+            selector = replace(selector, columns=tagger.columns, thresholds=thresholds)
         has_target = target_precision is not None
-        builder = ResultBuilder(candidates, scorer.seen, selector, top, min_probability, has_target, tag_novel)
+        builder = ResultBuilder(candidates, tagger.seen, selector, top, min_probability, has_target, tag_novel)
         batches, total = self._load_batches(sources, inputs, get_block_size(len(candidates.pairs)))
 
         def generate_results() -> Generator[ImagePrediction]:
@@ -198,14 +206,14 @@ class Predictor:
                     for result, (name, error) in zip(results, entries, strict=True):
                         if error is not None:
                             result["error"] = error
-                            errors += [] if skip_unreadable else [f"{name}: {error}"]
+                            errors.append(f"{name}: {error}")
                     if features:
                         with session.lock:
-                            scores = scorer(features)
+                            scores = tagger(features)
                         builder.fill_results([result for result in results if "error" not in result], scores)
                     advance(len(results))
                     yield from results
-            if errors:
+            if errors and not skip_unreadable:
                 option = format_parameter("skip_unreadable", True)
                 raise UnreadableImagesError(
                     f"These images cannot be read. Remove them, or pass {option}:{format_items(errors, None)}"
@@ -261,7 +269,7 @@ class Predictor:
 
     def _read_embeddings(self, paths: Iterable[str], inputs: Mapping[str, Input], batch_size: int) -> _Batches:
         for path in map(Path, paths):
-            names, pooled = read_embeddings(path, self._session.model.store.shapes["pooled"][0])
+            names, pooled = read_embeddings(path, self._session.model.store.spec.shapes["pooled"][0])
             require_finite_rows(path, names, pooled)
             for start in range(0, len(names), batch_size):
                 features = torch.from_numpy(pooled[start : start + batch_size]).to(self._session.device)

@@ -1,38 +1,68 @@
-"""A finished run in memory: its image encoder and its scorers, which threads share."""
+"""A finished run in memory: its image encoder and its taggers, which threads share."""
 
 import threading
-from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from ..artifacts.loading import load_final_model, load_pair_features
+from ..artifacts.loading import FinalModel, load_final_model, load_pair_features
 from ..artifacts.run import Run
 from ..backbones.base import Backbone
 from ..cache.cached_dataset import CachedDataset
 from ..cache.store import find_store
 from ..data.schema import OPEN_WORLD_LIMIT
 from ..errors import UserError
+from ..evaluation.scoring import PairScorer
 from ..extraction.encoder import PixelEncoder
 from ..extraction.reproduction import is_import_reproducible
 from ..heads import Features, Input
 from ..images.views import get_patch_grids, unpack_images
 from ..tagging.model import TagModel
-from ..tagging.tagger import TagScorer
+from ..tagging.tagger import Tagger
 from .candidates import Candidates
 from .inputs import Views
-from .new_words import NewWordScorer
+from .new_words import NewWordTagger
 
-_MAX_SCORERS = 4
+_MAX_TAGGERS = 4
 _MAX_CPU_BATCH_SIZE = 16
 """Larger batches raise the peak memory, and the matrix products are already efficient."""
 
 
+class _CandidateKey(NamedTuple):
+    """`Candidates` in a hashable form."""
+
+    attrs: tuple[str, ...]
+    objs: tuple[str, ...]
+    pairs: bytes
+    new_counts: tuple[int, int]
+
+    @classmethod
+    def create(cls, candidates: Candidates) -> "_CandidateKey":
+        pairs = candidates.pairs.astype(np.int64).tobytes()
+        return cls(tuple(candidates.attrs), tuple(candidates.objs), pairs, candidates.new_counts)
+
+
+def _create_tagger(
+    model: FinalModel, tag_model: TagModel, key: _CandidateKey | None, bias: float | None
+) -> Tagger | NewWordTagger:
+    head = model.head
+    if head.pair_features is None and (key is None or head.vocabulary.size <= OPEN_WORLD_LIMIT):
+        load_pair_features(head, model.weights_path)
+    if key is None:
+        return Tagger(PairScorer(head, head.vocabulary.candidates()), tag_model, model.mask, bias)
+    candidates = Candidates(list(key.attrs), list(key.objs), np.frombuffer(key.pairs, np.int64).copy(), key.new_counts)
+    if candidates.has_new_words:
+        return NewWordTagger(head, tag_model, candidates, bias)
+    return Tagger(PairScorer(head, candidates.pairs), tag_model, None, bias)
+
+
 class InferenceSession:
-    """The state of a `Predictor`. Hold `lock` while calling a scorer: a head need not be thread-safe."""
+    """The state of a `Predictor`. Hold `lock` while calling a tagger: a head need not be thread-safe."""
 
     def __init__(
         self,
@@ -51,27 +81,13 @@ class InferenceSession:
         self.head = self.model.head
         self.lock = threading.RLock()
         self.inputs = self.head.inputs(self.head.settings)
-        self._scorers: dict[Hashable, TagScorer | NewWordScorer] = {}
+        self._create_tagger = lru_cache(_MAX_TAGGERS)(partial(_create_tagger, self.model, self.tag_model))
         self._is_precision_verified = False
 
-    def get_scorer(self, candidates: Candidates | None, bias: float | None) -> TagScorer | NewWordScorer:
-        """Return the scorer of `candidates`, or of all feasible pairs. The most recently used scorers are kept."""
-        key = bias, candidates and (tuple(candidates.attrs), tuple(candidates.objs), candidates.pairs.tobytes())
+    def get_tagger(self, candidates: Candidates | None, bias: float | None) -> Tagger | NewWordTagger:
+        """Return the tagger of `candidates`, or of all feasible pairs. The most recently used taggers are kept."""
         with self.lock:
-            self._scorers[key] = scorer = self._scorers.pop(key, None) or self._create_scorer(candidates, bias)
-            if len(self._scorers) > _MAX_SCORERS:
-                del self._scorers[next(iter(self._scorers))]
-        return scorer
-
-    def _create_scorer(self, candidates: Candidates | None, bias: float | None) -> TagScorer | NewWordScorer:
-        head = self.head
-        if head.pair_features is None and (candidates is None or head.vocabulary.size <= OPEN_WORLD_LIMIT):
-            load_pair_features(head, self.model.weights_path)
-        if candidates is None:
-            return TagScorer(head, self.tag_model, head.vocabulary.candidates(), self.model.mask, bias)
-        if candidates.has_new_words:
-            return NewWordScorer(head, self.tag_model, candidates, bias)
-        return TagScorer(head, self.tag_model, candidates.pairs, None, bias)
+            return self._create_tagger(_CandidateKey.create(candidates) if candidates else None, bias)
 
     @cached_property
     def backbone(self) -> Backbone:
@@ -80,7 +96,8 @@ class InferenceSession:
         store = self.model.store
         backbone = self.model.backbone
         is_reproducible = not store.is_imported or run.record.reproducible
-        if not is_reproducible and (cached_store := find_store(self._cache_directory, store.id)):
+        cached_store = None if is_reproducible else find_store(self._cache_directory, store.id)
+        if cached_store:
             is_reproducible = is_import_reproducible(CachedDataset(*run.labels, cached_store, self.device), backbone)
         if not (is_reproducible and backbone):
             raise UserError(
@@ -106,7 +123,9 @@ class InferenceSession:
         with self.lock:
             encoder = self._encoder
             if not self._is_precision_verified and encoder.dtype != torch.float32:
-                encoder.verify([self._unpack_image(views[0]) for views in images[:2]], library_transform=False)
+                encoder.verify_precision(
+                    [self._unpack_image(views[0]) for views in images[:2]], library_transform=False
+                )
                 self._is_precision_verified = True
             for index, view in enumerate(list_views(inputs)):
                 kinds = {name: spec.kind for name, spec in inputs.items() if spec.view == view}

@@ -16,21 +16,21 @@ class Interval(TypedDict):
     high: float | None
 
 
-def bootstrap_auc(groups: Sequence[Sequence[Margins]], units: np.ndarray, samples: int) -> np.ndarray:
-    """Return the mean AUC [samples, groups] of each group of seeds. All groups are scored on the same samples.
+def bootstrap_auc(recipes: Sequence[Sequence[Margins]], group_ids: np.ndarray, sample_count: int) -> np.ndarray:
+    """Return the mean AUC [samples, recipes] of each recipe over its seeds. All are scored on the same samples.
 
-    `units` has each image's group ID. The IDs are drawn with replacement, stratified into seen and unseen. The seeds
-    in each of `groups` are also drawn with replacement.
+    `group_ids` has each image's group. Groups are drawn with replacement, stratified into seen and unseen. Each
+    recipe's seeds are also drawn with replacement.
     """
     rng = np.random.default_rng(0)
-    unseen = groups[0][0].unseen
-    strata = [np.unique(units[unseen == is_unseen]) for is_unseen in (False, True)]
-    draws = np.empty((samples, len(groups)))
-    for sample in range(samples):
+    unseen = recipes[0][0].unseen
+    strata = [np.unique(group_ids[unseen == is_unseen]) for is_unseen in (False, True)]
+    draws = np.empty((sample_count, len(recipes)))
+    for sample in range(sample_count):
         sampled_ids = np.concatenate([rng.choice(stratum, len(stratum)) for stratum in strata])
-        id_counts = np.bincount(sampled_ids, minlength=units.max() + 1)
-        rows = np.repeat(np.arange(len(units)), id_counts[units])
-        for column, seeds in enumerate(groups):
+        id_counts = np.bincount(sampled_ids, minlength=group_ids.max() + 1)
+        rows = np.repeat(np.arange(len(group_ids)), id_counts[group_ids])
+        for column, seeds in enumerate(recipes):
             indices = rng.integers(len(seeds), size=len(seeds)).tolist()
             draws[sample, column] = np.mean([seeds[index][rows].compute_auc() for index in indices])
     return draws

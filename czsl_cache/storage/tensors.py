@@ -32,9 +32,9 @@ def _hash_header(tensors: Mapping[str, Tensor], header: Mapping[str, str]) -> st
     return xxhash.xxh3_128_hexdigest(json.dumps([layout, header["format"], header["notes"]]).encode())
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Any = None) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Any = None) -> None:
     cpu_tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    header = {"format": str(FORMAT), "notes": json.dumps(notes), "digest": compute_tensors_digest(cpu_tensors)}
+    header = {"format": str(FORMAT), "notes": json.dumps(metadata), "digest": compute_tensors_digest(cpu_tensors)}
     header["header"] = _hash_header(cpu_tensors, header)
 
     require_space(path.parent, sum(tensor.nbytes for tensor in cpu_tensors.values()))

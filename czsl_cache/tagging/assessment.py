@@ -1,4 +1,4 @@
-"""Fitting the feasibility mask and the calibration on val, and scoring a trained head's splits."""
+"""Everything that follows training: fitting on val, and measuring each split, from one pass over it."""
 
 from typing import NamedTuple
 
@@ -6,40 +6,74 @@ import numpy as np
 import torch
 
 from ..artifacts.records import Calibration
-from ..data.dataset import SPLITS, TEST, VAL, Dataset
+from ..data.dataset import SPLITS, VAL, Dataset
 from ..data.schema import OPEN_WORLD_LIMIT
 from ..evaluation.feasibility import choose_mask
-from ..evaluation.scoring import FeatureLoader, PairScorer
+from ..evaluation.scoring import FeatureLoader, PairScores, ScoringPass, sample_rows
+from ..evaluation.shortlist import score_shortlist
 from ..heads import Head
 from ..metrics.outcomes import Outcomes
-from .calibration import calibrate_scores, shortlist_open_world
+from .calibration import calibrate_scores
+from .fitting import fit_tag_model
+from .measurement import TagMeasurement, measure_tags
+from .model import NoveltyModel, TagModel
+
+_SHORTLIST_IMAGE_COUNT = 400
+
+
+class PairFit(NamedTuple):
+    mask: np.ndarray | None
+    """The feasible pairs of the open world."""
+    calibration: Calibration
 
 
 class Assessment(NamedTuple):
     mask: np.ndarray | None
-    """The feasible pairs of the open world."""
-    calibration: Calibration
+    tag_model: TagModel
     outcomes: dict[tuple[str, str], Outcomes]
     """By (split, world)."""
+    tags: dict[str, TagMeasurement]
+    """By split."""
 
 
-def assess_head(head: Head, dataset: Dataset, load_features: FeatureLoader, test: bool) -> Assessment:
-    """Fit the mask and the calibration on val, then score val and, with `test`, test."""
+def assess_head(
+    head: Head, dataset: Dataset, splits: list[int], load_features: FeatureLoader, novelty: NoveltyModel | None
+) -> Assessment:
+    """Fit the mask and the tag model on val, and measure `splits`, which include val."""
+    encode_open_world(head)
+    closed_worlds = {
+        split: ScoringPass.run(head, dataset, split, load_features).score_closed_world() for split in splits
+    }
+    mask, calibration = fit_pairs(closed_worlds[VAL])
+    tag_model = fit_tag_model(closed_worlds[VAL].scoring_pass, mask, calibration, novelty)
 
-    def create_pair_scorer(split: int, world: str) -> PairScorer:
-        return PairScorer.create(head, dataset, load_features, dataset.get_candidates(split, world))
-
-    closed = {split: create_pair_scorer(split, "closed") for split in ((VAL, TEST) if test else (VAL,))}
-    is_small = dataset.size <= OPEN_WORLD_LIMIT
-    use_mask = head.settings.feasibility
-    if is_small:  # The run stores them.
-        with torch.no_grad():
-            head.pair_features = head.encode_pairs(dataset.vocabulary.candidates())
-    open_world = create_pair_scorer(VAL, "open") if is_small or use_mask else shortlist_open_world(closed[VAL])
-    mask = choose_mask(open_world) if use_mask else None
     outcomes = {}
-    for split, scorer in closed.items():
-        outcomes[SPLITS[split], "closed"] = scorer.compute_outcomes(split)
-        if is_small:
-            outcomes[SPLITS[split], "open"] = open_world.compute_outcomes(split, mask)
-    return Assessment(mask, calibrate_scores(open_world, mask), outcomes)
+    tags = {}
+    for split, closed_world in closed_worlds.items():
+        scoring_pass = closed_world.scoring_pass
+        outcomes[SPLITS[split], "closed"] = closed_world.compute_outcomes()
+        if dataset.pair_count <= OPEN_WORLD_LIMIT:
+            outcomes[SPLITS[split], "open"] = scoring_pass.score_open_world().compute_outcomes(mask)
+        tags[SPLITS[split]] = measure_tags(scoring_pass, scoring_pass.rows, dataset.columns, tag_model, mask)
+    return Assessment(mask, tag_model, outcomes, tags)
+
+
+@torch.no_grad()
+def encode_open_world(head: Head) -> None:
+    """Give a head whose weights are final the text features of all pairs, unless they are too many."""
+    if head.vocabulary.size <= OPEN_WORLD_LIMIT:
+        head.pair_features = head.eval().encode_pairs(head.vocabulary.candidates())
+
+
+def fit_pairs(closed_world: PairScores) -> PairFit:
+    """Fit the feasibility mask, if the head's settings ask for it, and the pairs' calibration in the open world."""
+    val = closed_world.scoring_pass
+    uses_mask = val.head.settings.feasibility
+    rows = val.pair_rows
+    if uses_mask or val.head.vocabulary.size <= OPEN_WORLD_LIMIT:
+        open_world = val.score_open_world()
+    else:
+        rows = sample_rows(rows, _SHORTLIST_IMAGE_COUNT)
+        open_world = score_shortlist(closed_world, rows)
+    mask = choose_mask(open_world) if uses_mask else None
+    return PairFit(mask, calibrate_scores(open_world, rows, mask, balance=True))

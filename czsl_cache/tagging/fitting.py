@@ -1,5 +1,6 @@
 """Fitting the calibration and the thresholds of a head's tags on val."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -7,104 +8,121 @@ import torch
 from torch import Tensor
 
 from ..artifacts.records import Calibration
-from ..data.dataset import VAL, Dataset
-from ..data.schema import UNKNOWN
-from ..evaluation.scoring import FeatureLoader, PairScorer, get_block_size, precompute_outputs, sample_rows, split_rows
-from ..heads import Head
-from ..heads.best import compute_column_loss
+from ..data.columns import Column
+from ..data.dataset import Dataset
+from ..data.schema import UNKNOWN, ColumnSchema
+from ..evaluation.scoring import PairScores, ScoringPass, sample_rows
+from ..heads.losses import compute_column_loss
 from .calibration import calibrate_scores
-from .measurement import assess_tags, compare_pairs, select_candidates
+from .measurement import compare_pairs, measure_tags, score_tag_candidates
 from .metrics import compute_mean_score, encode_multi_hot
-from .model import NoveltyModel, TagModel
-from .precision import UNREACHABLE, SamplingUnits, compute_precision_bounds
+from .model import NoveltyModel, TagModel, get_pair_schemas
+from .precision import UNREACHABLE, SamplingGroups, compute_precision_bounds
 from .selection import TagSelector
-from .tagger import MIN_LOG_MARGINAL, TagScorer
+from .tagger import MIN_LOG_MARGINAL, Tagger
 
 _MAX_IMAGE_COUNT = 10_000
 _MAX_VALUE_SCORES = 1 << 23
 _THRESHOLD_GRID = np.arange(0.2, 0.71, 0.05)
 
 
-def _sample_val(dataset: Dataset) -> np.ndarray:
-    value_count = sum(len(column.values) for column in dataset.columns)
-    return sample_rows(dataset.get_all_rows(VAL), min(_MAX_IMAGE_COUNT, _MAX_VALUE_SCORES // value_count))
-
-
 def fit_tag_model(
-    head: Head,
-    dataset: Dataset,
-    load_features: FeatureLoader,
-    mask: np.ndarray | None,
-    calibration: Calibration,
-    novelty: NoveltyModel | None = None,
+    val: ScoringPass, mask: np.ndarray | None, calibration: Calibration, novelty: NoveltyModel | None = None
 ) -> TagModel:
     """Fit on a sample of val in the open world. `calibration` is the run's, and `novelty` is passed through."""
-    rows = _sample_val(dataset)
-    if head.trains_all_columns:
-        schemas = head.vocabulary.columns
-        load_features = precompute_outputs(head, rows, load_features) or load_features
-    else:
-        schemas = tuple(replace(schema, is_multi_label=False) for schema in head.vocabulary.columns[:2])
-    rows, candidates = select_candidates(head, rows, load_features)
-    pair_scorer = PairScorer.create(head, dataset, load_features, candidates)
-    column_calibration = calibrate_scores(pair_scorer, None if mask is None else mask[candidates], rows, balance=False)
-    model = replace(TagModel.create_unfitted(schemas, calibration), column_calibration=column_calibration)
+    vocabulary = val.head.vocabulary
+    schemas = vocabulary.columns if val.head.get_spec().trains_all_columns else get_pair_schemas(vocabulary.columns)
+    rows, scores = score_tag_candidates(val, _sample_rows(val))
+    columns = [column.select_rows(rows) for column in val.dataset.columns[: len(schemas)]]
+    sampling_groups = _get_sampling_groups(val.dataset, rows)
 
-    scorer = TagScorer(head, model, candidates, mask)
-    blocks = []
-    for block in split_rows(rows, get_block_size(len(candidates))):
-        pairs, block_terms = scorer.compute_terms(load_features(block))
-        blocks.append([*pairs.max(1), *block_terms])
-    top_probabilities, top_indices, *terms = map(torch.cat, zip(*blocks, strict=True))
-    columns = [column.select_rows(rows) for column in dataset.columns]
-    units = _get_sampling_units(dataset, rows)
-    weights = np.stack(
-        [_fit_weights(terms[i].cpu(), columns[i].targets, s.is_multi_label) for i, s in enumerate(schemas)]
-    )
-    probabilities = [x.numpy(force=True) for x in scorer.combine_terms(terms, terms[0].new_tensor(weights))]
-
-    truths = [encode_multi_hot(column.targets, len(column.values)) for column in columns]
-    thresholds = []
-    for schema, values, truth in zip(schemas, probabilities, truths, strict=False):
-        if schema.is_multi_label:
-            is_known = truth.any(1)
-            thresholds.append(fit_thresholds(values[is_known], truth[is_known], units.clusters[is_known]))
-        else:
-            thresholds.append(np.full(len(schema.values), UNREACHABLE))
+    allowed = None if mask is None else mask[scores.scorer.pairs]
     model = replace(
-        model, weights=weights, thresholds=thresholds, seen_count=len(head.vocabulary.seen), novelty=novelty
+        TagModel.create_unfitted(schemas, calibration),
+        column_calibration=calibrate_scores(scores, rows, allowed, balance=False),
+        seen_count=len(vocabulary.seen),
+        novelty=novelty,
     )
+    tagger = Tagger(scores.scorer, model, mask)
+    top_probabilities, top_indices, terms = _compute_terms(tagger, scores, rows)
 
-    bounds = []
-    for index, tags in enumerate(TagSelector.from_model(model).select_tags(probabilities)):
-        cells = np.nonzero(tags & columns[index].is_known[:, None])
-        bounds.append(
-            compute_precision_bounds(probabilities[index][cells], truths[index][cells], units.select_rows(cells[0]))
-        )
-    matches = compare_pairs(scorer, top_indices.numpy(force=True), columns)
+    weights = np.stack(
+        [
+            _fit_weights(column_terms.cpu(), column.targets, schema.is_multi_label)
+            for column_terms, column, schema in zip(terms, columns, schemas, strict=True)
+        ]
+    )
+    probabilities = [values.numpy(force=True) for values in tagger.combine_terms(terms, terms[0].new_tensor(weights))]
+    thresholds = [
+        _fit_column_thresholds(schema, column, values, sampling_groups)
+        for schema, column, values in zip(schemas, columns, probabilities, strict=True)
+    ]
+    model = replace(model, weights=weights, thresholds=thresholds)
+
+    matches = compare_pairs(scores.scorer, top_indices, columns)
     known = np.flatnonzero(matches != UNKNOWN)
     pair_bounds = compute_precision_bounds(
-        top_probabilities.numpy(force=True)[known], matches[known] == 1, units.select_rows(known)
+        top_probabilities[known], matches[known] == 1, sampling_groups.select_rows(known)
     )
-    return replace(model, bounds=[*bounds, pair_bounds])
+    return replace(model, bounds=[*_compute_column_bounds(model, columns, probabilities, sampling_groups), pair_bounds])
 
 
-def compute_tag_objective(head: Head, dataset: Dataset, load_features: FeatureLoader) -> float:
+def compute_tag_objective(val: ScoringPass) -> float:
     """Return the mean column score on val of the tags that the head's current weights would deliver."""
-    model = fit_tag_model(head, dataset, load_features, None, Calibration())
-    return compute_mean_score(
-        assess_tags(head, model, None, dataset.columns, _sample_val(dataset), load_features).metrics
-    )
+    model = fit_tag_model(val, None, Calibration())
+    return compute_mean_score(measure_tags(val, _sample_rows(val), val.dataset.columns, model, None).metrics)
 
 
-def _get_sampling_units(dataset: Dataset, rows: np.ndarray) -> SamplingUnits:
+def _sample_rows(val: ScoringPass) -> np.ndarray:
+    value_count = sum(len(column.values) for column in val.dataset.columns)
+    return sample_rows(val.rows, min(_MAX_IMAGE_COUNT, _MAX_VALUE_SCORES // value_count))
+
+
+def _compute_terms(tagger: Tagger, scores: PairScores, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Tensor]]:
+    """Return the probability and the index of each row's top pair, and each column's `Tagger.compute_terms`."""
+    top_pairs = []
+    block_terms = []
+    for block in scores.split_rows(rows):
+        pair_scores = scores.load_scores(block)
+        top_pairs.append(tagger.compute_pair_probabilities(pair_scores).max(1))
+        block_terms.append(tagger.compute_terms(pair_scores, scores.scoring_pass.load_column_logits(block)))
+    top_probabilities = torch.cat([top.values for top in top_pairs]).numpy(force=True)
+    top_indices = torch.cat([top.indices for top in top_pairs]).numpy(force=True)
+    return top_probabilities, top_indices, [torch.cat(parts) for parts in zip(*block_terms, strict=True)]
+
+
+def _fit_column_thresholds(
+    schema: ColumnSchema, column: Column, probabilities: np.ndarray, sampling_groups: SamplingGroups
+) -> np.ndarray:
+    if not schema.is_multi_label:
+        return np.full(len(schema.values), UNREACHABLE)
+    is_known = column.is_known
+    truth = encode_multi_hot(column.targets[is_known], len(column.values))
+    return fit_thresholds(probabilities[is_known], truth, sampling_groups.clusters[is_known])
+
+
+def _compute_column_bounds(
+    model: TagModel, columns: Sequence[Column], probabilities: Sequence[np.ndarray], sampling_groups: SamplingGroups
+) -> list[np.ndarray]:
+    bounds = []
+    tag_masks = TagSelector.from_model(model).select_tags(probabilities)
+    for column, values, tags in zip(columns, probabilities, tag_masks, strict=True):
+        truth = encode_multi_hot(column.targets, len(column.values))
+        rows, indices = np.nonzero(tags & column.is_known[:, None])
+        bounds.append(
+            compute_precision_bounds(values[rows, indices], truth[rows, indices], sampling_groups.select_rows(rows))
+        )
+    return bounds
+
+
+def _get_sampling_groups(dataset: Dataset, rows: np.ndarray) -> SamplingGroups:
     groups = np.arange(len(rows))
     pairs = dataset.pair[rows]
     if dataset.groups is not None:
         names = dataset.groups[rows]
         groups = np.where(names == "", groups, len(rows) + np.unique(names, return_inverse=True)[1])
     is_unseen = (pairs != UNKNOWN) & ~np.isin(pairs, dataset.vocabulary.seen)
-    return SamplingUnits(groups, np.unique(np.where(is_unseen, -1 - pairs, groups), return_inverse=True)[1])
+    return SamplingGroups(groups, np.unique(np.where(is_unseen, -1 - pairs, groups), return_inverse=True)[1])
 
 
 @torch.enable_grad()

@@ -6,88 +6,113 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.columns import Column
-from ..data.schema import OPEN_WORLD_LIMIT, UNKNOWN
-from ..evaluation.scoring import FeatureLoader, get_block_size, sample_rows, split_rows
-from ..heads import Head
-from .calibration import shortlist_pairs
+from ..data.schema import ATTR_COLUMN, OBJ_COLUMN, OPEN_WORLD_LIMIT, UNKNOWN
+from ..evaluation.scoring import PairScorer, PairScores, ScoringPass, sample_rows
+from ..evaluation.shortlist import score_shortlist
 from .metrics import TARGET_PRECISIONS, ColumnCounter, TagMetrics, compute_percentage
 from .model import TagModel
 from .selection import TagSelector
-from .tagger import TagScorer
+from .tagger import Tagger, TagScores
 
 _SHORTLIST_IMAGE_COUNT = 2000
 
 
-class TagAssessment(NamedTuple):
+class TagMeasurement(NamedTuple):
     metrics: TagMetrics
     counters: list[ColumnCounter]
     """One for each column of the model."""
 
 
-def select_candidates(head: Head, rows: np.ndarray, load_features: FeatureLoader) -> tuple[np.ndarray, np.ndarray]:
-    """Return `rows` and all pairs or, in an open world over `OPEN_WORLD_LIMIT`, a sample and its shortlist."""
-    if head.vocabulary.size <= OPEN_WORLD_LIMIT:
-        return rows, head.vocabulary.candidates()
+def score_tag_candidates(scoring_pass: ScoringPass, rows: np.ndarray) -> tuple[np.ndarray, PairScores]:
+    """Return `rows` with all pairs or, in an open world over `OPEN_WORLD_LIMIT`, a sample with its shortlist."""
+    vocabulary = scoring_pass.head.vocabulary
+    if vocabulary.size <= OPEN_WORLD_LIMIT:
+        return rows, scoring_pass.score_open_world()
     rows = sample_rows(rows, _SHORTLIST_IMAGE_COUNT)
-    return rows, shortlist_pairs(head, head.vocabulary.seen, rows, load_features)
+    return rows, score_shortlist(scoring_pass.score_candidates(vocabulary.seen), rows)
 
 
-def compare_pairs(scorer: TagScorer, indices: np.ndarray, columns: Sequence[Column]) -> np.ndarray:
+def compare_pairs(scorer: PairScorer, indices: np.ndarray, columns: Sequence[Column]) -> np.ndarray:
     """Return, for the candidates `indices`, 1 if both words are labels in `columns`, else 0; UNKNOWN for a blank."""
-    words = scorer.head.vocabulary.encoding.decode(scorer.candidates[indices])[::-1]
-    matches = [(column.targets == word[:, None]).any(1) for column, word in zip(columns, words, strict=False)]
-    return np.where(columns[0].is_known & columns[1].is_known, matches[0] & matches[1], UNKNOWN)
+    attrs, objs = scorer.head.vocabulary.encoding.decode(scorer.pairs[indices])
+    attr_column = columns[ATTR_COLUMN]
+    obj_column = columns[OBJ_COLUMN]
+    is_match = (attr_column.targets == attrs[:, None]).any(1) & (obj_column.targets == objs[:, None]).any(1)
+    return np.where(attr_column.is_known & obj_column.is_known, is_match, UNKNOWN)
 
 
-def assess_tags(
-    head: Head,
-    model: TagModel,
-    mask: np.ndarray | None,
-    columns: Sequence[Column],
-    rows: np.ndarray,
-    load_features: FeatureLoader,
-) -> TagAssessment:
+def measure_tags(
+    scoring_pass: ScoringPass, rows: np.ndarray, columns: Sequence[Column], model: TagModel, mask: np.ndarray | None
+) -> TagMeasurement:
     """Compare the tags of `rows` with `columns`, whose values start with those of `model.columns`."""
-    rows, candidates = select_candidates(head, rows, load_features)
-    scorer = TagScorer(head, model, candidates, mask)
+    rows, scores = score_tag_candidates(scoring_pass, rows)
+    tagger = Tagger(scores.scorer, model, mask)
     columns = columns[: len(model.columns)]
-    selector = TagSelector.from_model(model)
-    selectors = {name: TagSelector.from_model(model, p) for name, p in TARGET_PRECISIONS.items() if model.bounds}
-    counters = [ColumnCounter(len(s.values), c.is_multi_label) for s, c in zip(model.columns, columns, strict=True)]
-    pair_counter = ColumnCounter(1, False)
-    novel_count = 0
-    known_count = 0
-    error_count = 0
-    for block in split_rows(rows, get_block_size(len(candidates))):
-        scores = scorer(load_features(block))
+    counter = _TagCounter(model, columns)
+    for block in scores.split_rows(rows):
+        features = scoring_pass.load_features(block) if model.novelty else {}
+        tag_scores = tagger.tag_scores(scores.load_scores(block), scoring_pass.load_column_logits(block), features)
         labels = [column.select_rows(block) for column in columns]
-        probabilities = [x.numpy(force=True) for x in scores.columns]
-        novelty = scores.novelty.numpy(force=True)
-        tags = selector.select_tags(probabilities, novelty)
-        target_tags = {name: other.select_tags(probabilities, novelty) for name, other in selectors.items()}
-        errors = [
-            counter.add(probabilities[i], labels[i].targets, tags[i], {k: v[i] for k, v in target_tags.items()})
-            for i, counter in enumerate(counters)
-        ]
-        novel_count += selector.flag_novel(novelty).sum()
-        known_count += int(np.any([column.is_known for column in labels], axis=0).sum())
-        error_count += int(np.any(errors, axis=0).sum())
+        counter.count_columns(tag_scores, labels)
+        counter.count_pairs(tag_scores, labels, scores.scorer)
 
-        # The top pair is counted as a column with one value, whose target is 0 if the pair is correct.
-        top_probabilities, top_indices = (x.numpy(force=True) for x in scores.pairs.max(1))
-        matches = compare_pairs(scorer, top_indices, labels)
-        pair_counter.add(
-            top_probabilities[:, None],
-            np.where(matches == UNKNOWN, UNKNOWN, 1 - matches)[:, None],
-            selector.select_pairs(top_probabilities, novelty)[:, None],
-            {name: other.select_pairs(top_probabilities, novelty)[:, None] for name, other in selectors.items()},
-        )
+    is_shortlist = scoring_pass.head.vocabulary.size > OPEN_WORLD_LIMIT
     metrics = TagMetrics(
         images=len(rows),
-        novel=compute_percentage(novel_count, len(rows)),
-        accuracy=compute_percentage(known_count - error_count, known_count),
-        shortlist=len(candidates) if head.vocabulary.size > OPEN_WORLD_LIMIT else None,
-        pair=pair_counter.compute_metrics(),
-        columns={s.name: counter.compute_metrics() for s, counter in zip(model.columns, counters, strict=True)},
+        novel=compute_percentage(counter.novel_count, len(rows)),
+        accuracy=compute_percentage(counter.known_count - counter.error_count, counter.known_count),
+        shortlist=len(scores.scorer.pairs) if is_shortlist else None,
+        pair=counter.pairs.compute_metrics(),
+        columns={
+            schema.name: part.compute_metrics() for schema, part in zip(model.columns, counter.columns, strict=True)
+        },
     )
-    return TagAssessment(metrics, counters)
+    return TagMeasurement(metrics, counter.columns)
+
+
+class _TagCounter:
+    """Counts the outcomes of blocks of images: without a target precision, and at each of `TARGET_PRECISIONS`."""
+
+    def __init__(self, model: TagModel, columns: Sequence[Column]) -> None:
+        self._selector = TagSelector.from_model(model)
+        targets = TARGET_PRECISIONS if model.bounds else {}
+        self._target_selectors = {name: TagSelector.from_model(model, target) for name, target in targets.items()}
+        self.columns = [
+            ColumnCounter(len(schema.values), column.is_multi_label)
+            for schema, column in zip(model.columns, columns, strict=True)
+        ]
+        self.pairs = ColumnCounter(1, is_multi_label=False)
+        self.novel_count = 0
+        self.known_count = 0
+        self.error_count = 0
+
+    def count_columns(self, scores: TagScores, labels: Sequence[Column]) -> None:
+        probabilities = [column.numpy(force=True) for column in scores.columns]
+        novelty = scores.novelty.numpy(force=True)
+        tags = self._selector.select_tags(probabilities, novelty)
+        target_tags = {
+            name: selector.select_tags(probabilities, novelty) for name, selector in self._target_selectors.items()
+        }
+        errors = []
+        for index, counter in enumerate(self.columns):
+            column_target_tags = {name: masks[index] for name, masks in target_tags.items()}
+            errors.append(
+                counter.add_block(probabilities[index], labels[index].targets, tags[index], column_target_tags)
+            )
+        self.novel_count += int(self._selector.flag_novel(novelty).sum())
+        self.known_count += int(np.any([column.is_known for column in labels], axis=0).sum())
+        self.error_count += int(np.any(errors, axis=0).sum())
+
+    def count_pairs(self, scores: TagScores, labels: Sequence[Column], scorer: PairScorer) -> None:
+        """The top pair is counted as a column with one value, whose target is 0 if the pair is correct."""
+        top = scores.pairs.max(1)
+        probabilities = top.values.numpy(force=True)
+        novelty = scores.novelty.numpy(force=True)
+        matches = compare_pairs(scorer, top.indices.numpy(force=True), labels)
+        targets = np.where(matches == UNKNOWN, UNKNOWN, 1 - matches)
+        tags = self._selector.select_pairs(probabilities, novelty)
+        target_tags = {
+            name: selector.select_pairs(probabilities, novelty)[:, None]
+            for name, selector in self._target_selectors.items()
+        }
+        self.pairs.add_block(probabilities[:, None], targets[:, None], tags[:, None], target_tags)

@@ -73,7 +73,7 @@ class ColumnCounter:
         self.value_counts = np.zeros((3, value_count), int)
         """For each value, the number of correct tags, of tags and of labels."""
 
-    def add(
+    def add_block(
         self, probabilities: np.ndarray, targets: np.ndarray, tags: np.ndarray, target_tags: Mapping[str, np.ndarray]
     ) -> np.ndarray:
         """Count the mask `tags`, and the mask of each target precision. Return a mask of the images with an error."""

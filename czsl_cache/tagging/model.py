@@ -1,5 +1,6 @@
 """What a run stores to turn its scores into tags. It needs no torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -20,6 +21,11 @@ class NoveltyModel(NamedTuple):
     mean: np.ndarray
     components: np.ndarray
     scale: np.ndarray
+
+
+def get_pair_schemas(columns: Sequence[ColumnSchema]) -> tuple[ColumnSchema, ...]:
+    """Return the columns that pair scores alone can tag: the first two, with one value in each cell."""
+    return tuple(replace(column, is_multi_label=False) for column in columns[:2])
 
 
 @dataclass(frozen=True)
@@ -48,11 +54,9 @@ class TagModel:
     @classmethod
     def read(cls, run: Run) -> "TagModel":
         """Return the run's model or, if it stores none, one that only sums the pair probabilities."""
-        schemas = [column.schema for column in run.labels[0].columns]
+        schemas = [column.schema for column in run.labels.dataset.columns]
         if not run.record.has_tag_model:
-            return cls.create_unfitted(
-                tuple(replace(s, is_multi_label=False) for s in schemas[:2]), run.record.calibration
-            )
+            return cls.create_unfitted(get_pair_schemas(schemas), run.record.calibration)
         path = run.directory / TAG_MODEL_FILE
         try:
             arrays = read_arrays(path)

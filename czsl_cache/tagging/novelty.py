@@ -28,7 +28,9 @@ def pool_features(head: Head, features: Features) -> Tensor:
 
 def create_novelty_scorer(model: NoveltyModel, device: torch.device) -> Callable[[Tensor], Tensor]:
     """Return a function from the result of `pool_features` to each image's novelty."""
-    mean, components, scale = (torch.tensor(array, dtype=torch.float32, device=device) for array in model)
+    mean = torch.tensor(model.mean, dtype=torch.float32, device=device)
+    components = torch.tensor(model.components, dtype=torch.float32, device=device)
+    scale = torch.tensor(model.scale, dtype=torch.float32, device=device)
 
     def score_novelty(pooled: Tensor) -> Tensor:
         offsets = scale * (pooled - mean)
@@ -44,36 +46,40 @@ def fit_novelty_model(head: Head, dataset: Dataset, load_features: FeatureLoader
     def load_pooled(rows: np.ndarray) -> Tensor:
         return torch.cat([pool_features(head, load_features(block)).cpu() for block in split_rows(rows, 256)])
 
-    train_rows, val_rows = (sample_rows(dataset.get_all_rows(split), _IMAGE_COUNT) for split in (TRAIN, VAL))
+    train_rows = sample_rows(dataset.get_all_rows(TRAIN), _IMAGE_COUNT)
+    val_rows = sample_rows(dataset.get_all_rows(VAL), _IMAGE_COUNT)
     train = load_pooled(train_rows)
-    cpu = torch.device("cpu")
-    model = _fit_distance(train.numpy())
-    distances = [create_novelty_scorer(model, cpu)(load_pooled(val_rows))]
+    model = _fit_distance(train)
+    val_distances = create_novelty_scorer(model, train.device)(load_pooled(val_rows))
+
+    distances = [val_distances]
     if len(val_rows) < _MIN_VAL_COUNT and len(train_rows) >= _FOLD_COUNT:
         # A small val has too few images in the tail, so out-of-fold distances of train are added.
-        order = (
-            np.arange(len(train)) if dataset.groups is None else np.argsort(dataset.groups[train_rows], kind="stable")
-        )
+        rows = np.arange(len(train))
+        order = rows if dataset.groups is None else np.argsort(dataset.groups[train_rows], kind="stable")
         for fold in np.array_split(order, _FOLD_COUNT):
-            distances.append(
-                create_novelty_scorer(_fit_distance(np.delete(train.numpy(), fold, 0)), cpu)(train[fold.tolist()])
-            )
-    val_quantile = float(distances[0].quantile(1 - FALSE_ALARM_RATE))
-    return model._replace(scale=np.array(1 / max(_estimate_upper_quantile(torch.cat(distances).numpy()), val_quantile)))
+            fold_model = _fit_distance(train[np.delete(rows, fold).tolist()])
+            distances.append(create_novelty_scorer(fold_model, train.device)(train[fold.tolist()]))
+
+    val_quantile = float(val_distances.quantile(1 - FALSE_ALARM_RATE))
+    threshold = max(_estimate_upper_quantile(torch.cat(distances).numpy()), val_quantile)
+    return model._replace(scale=np.array(1 / threshold))
 
 
-def _fit_distance(pooled: np.ndarray) -> NoveltyModel:
-    """Fit probabilistic PCA by subspace iteration. All other directions share the residual variance."""
-    centred = pooled - (mean := pooled.mean(0))
-    count = min(_COMPONENT_COUNT, len(pooled) // 4, pooled.shape[1] // 2)
-    basis = np.random.default_rng(0).standard_normal((pooled.shape[1], count), np.float32)
-    for _ in range(4):
-        basis = np.linalg.qr(centred.T @ (centred @ basis)).Q
-    projections = centred @ basis
-    variances, rotation = np.linalg.eigh(projections.T @ projections)
-    residual = max(float(np.square(centred).sum() - variances.sum()) / (len(mean) - count), 1e-9)
-    weights = np.sqrt(1 - residual / np.maximum(variances, residual))
-    return NoveltyModel(mean, basis @ rotation * weights, np.array(1.0))
+def _fit_distance(pooled: Tensor) -> NoveltyModel:
+    """Fit probabilistic PCA: all other directions than the principal components share the residual variance."""
+    image_count, dimension_count = pooled.shape
+    component_count = min(_COMPONENT_COUNT, image_count // 4, dimension_count // 2)
+    mean = pooled.mean(0)
+    centred = pooled - mean
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        _, singular_values, directions = torch.pca_lowrank(centred, component_count, center=False, niter=4)
+
+    variances = singular_values.square()
+    residual = max(float(centred.square().sum() - variances.sum()) / (dimension_count - component_count), 1e-9)
+    weights = (1 - residual / variances.clamp(min=residual)).clamp(min=0).sqrt()
+    return NoveltyModel(mean.numpy(), (directions * weights).numpy(), np.array(1.0))
 
 
 def _estimate_upper_quantile(distances: np.ndarray) -> float:
@@ -85,7 +91,8 @@ def _estimate_upper_quantile(distances: np.ndarray) -> float:
 
     logs = np.sort(np.log(np.maximum(distances, 1e-3)))
     count = len(distances)
-    if (rank := int(np.ceil((count + 1) * (1 - FALSE_ALARM_RATE)))) <= count:
+    rank = int(np.ceil((count + 1) * (1 - FALSE_ALARM_RATE)))
+    if rank <= count:
         return float(np.exp(logs[rank - 1] + 1e-3))  # The margin keeps ties, and rounding on another device, below it.
     spread = max(logs.std(ddof=1) if count > 1 else 0, 0.05) * np.sqrt(1 + 1 / count)
     return float(np.exp(max(logs[-1] + 1e-3, logs.mean() + stdtrit(max(count - 1, 2), 1 - FALSE_ALARM_RATE) * spread)))

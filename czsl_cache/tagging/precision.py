@@ -12,30 +12,30 @@ UNREACHABLE = 2.0
 _THRESHOLD_COUNT = 200
 
 
-class SamplingUnits(NamedTuple):
-    """For each image, the indices of the units within which errors are correlated."""
+class SamplingGroups(NamedTuple):
+    """For each image, the indices of the groups within which errors are correlated."""
 
     groups: np.ndarray
     """Similar photos, such as those of one product."""
     clusters: np.ndarray
     """The unit that was assigned to the split: an unseen pair, or otherwise the group."""
 
-    def select_rows(self, rows: np.ndarray) -> "SamplingUnits":
-        return SamplingUnits(self.groups[rows], self.clusters[rows])
+    def select_rows(self, rows: np.ndarray) -> "SamplingGroups":
+        return SamplingGroups(self.groups[rows], self.clusters[rows])
 
 
-def compute_effective_size(is_correct: np.ndarray, units: SamplingUnits) -> float:
+def compute_effective_size(is_correct: np.ndarray, sampling_groups: SamplingGroups) -> float:
     """Return the number of independent tags whose precision has the same variance as that of `is_correct`.
 
     The variance is a jackknife over clusters. It is 0 without errors, so the group sizes also limit the result.
     """
     count = len(is_correct)
     precision = is_correct.mean()
-    weighted_group_size = np.square(np.bincount(units.groups)).sum() / count
+    weighted_group_size = np.square(np.bincount(sampling_groups.groups)).sum() / count
     max_size = float(count / (1 + GROUP_CORRELATION * (weighted_group_size - 1)))
 
-    cluster_sizes = np.bincount(units.clusters)
-    residuals = np.bincount(units.clusters, is_correct - precision)
+    cluster_sizes = np.bincount(sampling_groups.clusters)
+    residuals = np.bincount(sampling_groups.clusters, is_correct - precision)
     variance = np.square(residuals / np.maximum(count - cluster_sizes, 1)).sum()
     if variance > 1e-12:
         jackknife_size = float(precision * (1 - precision) / variance)
@@ -44,7 +44,9 @@ def compute_effective_size(is_correct: np.ndarray, units: SamplingUnits) -> floa
     return max_size
 
 
-def compute_precision_bounds(probabilities: np.ndarray, is_correct: np.ndarray, units: SamplingUnits) -> np.ndarray:
+def compute_precision_bounds(
+    probabilities: np.ndarray, is_correct: np.ndarray, sampling_groups: SamplingGroups
+) -> np.ndarray:
     """Return rows of (threshold, one-sided Clopper-Pearson bound at the effective size), by ascending threshold."""
     from scipy.special import betaincinv
 
@@ -53,7 +55,7 @@ def compute_precision_bounds(probabilities: np.ndarray, is_correct: np.ndarray, 
     bounds = np.zeros(len(thresholds))
     for index, threshold in enumerate(thresholds):
         rows = np.flatnonzero(probabilities >= threshold)
-        size = compute_effective_size(is_correct[rows], units.select_rows(rows))
+        size = compute_effective_size(is_correct[rows], sampling_groups.select_rows(rows))
         precision = is_correct[rows].mean()
         if precision > 0:
             bounds[index] = betaincinv(size * precision, size * (1 - precision) + 1, 1 - CONFIDENCE)

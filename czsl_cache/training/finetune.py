@@ -1,23 +1,24 @@
 """A feature source that trains a convolutional backbone from the image files."""
 
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 import torch
 
 from ..backbones.base import normalize_pixels
 from ..backbones.registry import load_backbone
-from ..backbones.timm_models import TUNED_WEIGHTS_FILE, Timm, compute_features, load_tuned_backbone, save_tuned_network
+from ..backbones.timm_models import TUNED_WEIGHTS_FILE, Timm, load_tuned_backbone
+from ..backbones.tower import ImageTower
 from ..cache.cached_dataset import CachedDataset
 from ..cache.store import Feature, Store
 from ..data.dataset import TRAIN
 from ..errors import UserError, format_items
 from ..extraction.pipeline import extract_features
 from ..heads import Features, Head
-from ..images.decoding import ImageReadError, map_images, read_image_bytes
-from ..images.reader import Locator
+from ..images.decoding import ImageReadError, map_images
 from .sources import FeatureSource
+
+_CPU_CHUNK_SIZE = 32
 
 
 class FinetuneSource(FeatureSource):
@@ -32,26 +33,31 @@ class FinetuneSource(FeatureSource):
             raise UserError(f"{backbone.name} cannot be fine-tuned. Use resnet18, or another network from timm.")
         self._backbone = backbone
         self._inputs = head.inputs(head.settings)
-        self._autocast = head.low_precision
         self.learning_rate = head.settings.finetune_lr
-        self.network = cast(Any, backbone.network)
-        self.network.to(cached.device, memory_format=torch.channels_last)
-        last_stage = self.network.get_submodule(self.network.feature_info[-1]["module"])
-        (last_stage if head.settings.finetune == "last" else self.network).requires_grad_(True)
 
-        self._paths = list(map(Locator(cached.dataset.roots).find, cached.dataset.images))
-        if missing := [name for name, path in zip(cached.dataset.images, self._paths, strict=True) if not path]:
+        self.network = backbone.network.to(cached.device, memory_format=torch.channels_last)
+        last_stage = self.network.get_submodule(self.network.feature_info[-1]["module"])
+        trained_module = last_stage if head.settings.finetune == "last" else self.network
+        trained_module.requires_grad_(True)
+        # The tower is not a submodule, since a checkpoint names the weights as those of `network`.
+        self._encode_images = ImageTower(self.network, backbone.layout, dtype=head.context.dtype).forward
+
+        self._reader = cached.dataset.create_image_reader()
+        missing = [name for name in cached.dataset.images if not self._reader.find_path(name)]
+        if missing:
             raise UserError(f"Fine-tuning reads the image files, and these are missing:{format_items(missing)}")
 
     def load_inputs(self, rows: np.ndarray, view_seeds: np.ndarray | None = None) -> Features:
         preprocess = self._backbone.preprocess
+        names = self.cached.dataset.images[rows]
         views = ["crop"] * len(rows) if view_seeds is None else [f"aug{seed}" for seed in view_seeds]
 
         def load_view(index: int) -> np.ndarray:
-            return preprocess.view(preprocess.open(read_image_bytes(self._paths[rows[index]])), views[index], "")
+            image = preprocess.decode_image(self._reader.read_bytes(names[index]))
+            return preprocess.render_view(image, views[index])
 
         pixels = []
-        for name, result in zip(self.cached.dataset.images[rows], map_images(load_view, range(len(rows))), strict=True):
+        for name, result in zip(names, map_images(load_view, range(len(rows))), strict=True):
             if isinstance(result, ImageReadError):
                 raise UserError(f"{name} cannot be read ({result}). `czsl data check` lists all unreadable images.")
             pixels.append(result)
@@ -59,18 +65,17 @@ class FinetuneSource(FeatureSource):
 
     def forward(self, inputs: Features) -> Features:
         pixels = inputs["pixels"]
-        with self._autocast():
-            chunks = pixels.split(32 if pixels.is_cpu else len(pixels))
-            parts = [compute_features(self.network, normalize_pixels(x, self._backbone.preprocess)) for x in chunks]
+        kinds = {spec.kind for spec in self._inputs.values()}
+        chunks = pixels.split(_CPU_CHUNK_SIZE if pixels.is_cpu else len(pixels))
+        parts = [self._encode_images(normalize_pixels(chunk, self._backbone.preprocess), kinds) for chunk in chunks]
         return {name: torch.cat([part[spec.kind] for part in parts]) for name, spec in self._inputs.items()}
 
     def save(self, run_directory: Path) -> CachedDataset:
-        save_tuned_network(run_directory / TUNED_WEIGHTS_FILE, self._backbone.spec, self.network)
-        cached = self.cached
+        self._backbone.save_weights(run_directory / TUNED_WEIGHTS_FILE)
         backbone = load_tuned_backbone(run_directory / TUNED_WEIGHTS_FILE)
+        cached = self.cached
         held_out = cached.dataset.select_rows(cached.dataset.split != TRAIN)
         features = {Feature(spec.view, spec.kind) for spec in self._inputs.values()}
         extract_features(held_out, [(backbone, features)], cached.cache_directory, cached.device, record=False)
-        return CachedDataset(
-            cached.dataset, cached.keys, Store.create_for_backbone(cached.cache_directory, backbone), cached.device
-        )
+        store = Store.create_for_backbone(cached.cache_directory, backbone)
+        return CachedDataset(cached.dataset, cached.keys, store, cached.device)

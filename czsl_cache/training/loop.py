@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,13 +13,13 @@ from torch import Tensor, nn
 from ..artifacts.records import EpochRecord
 from ..data.dataset import VAL, Dataset
 from ..errors import RunError
-from ..evaluation.scoring import FeatureLoader, PairScorer, compute_head_metrics, precompute_outputs
+from ..evaluation.scoring import FeatureLoader, ScoringPass, compute_head_metrics
 from ..heads import Head
 from ..metrics.protocol import Metrics, get_objective
 from ..settings import TrainSettings
 from ..storage.tensors import read_tensors, write_tensors
 from ..tagging.fitting import compute_tag_objective
-from .sampler import BatchSampler
+from .sampler import BatchSampler, trains_on_columns
 from .sources import Model
 from .step import TrainStep
 
@@ -42,13 +43,17 @@ def copy_state(module: nn.Module) -> State:
 
 
 def validate_head(head: Head, dataset: Dataset, load_features: FeatureLoader) -> Metrics:
-    """Return the closed-world metrics on val and, if the head trains on more than pairs, its score under `tags`."""
-    tags: Metrics = {}
-    if head.trains_all_columns and not dataset.has_only_pairs:
-        load_features = precompute_outputs(head, dataset.get_all_rows(VAL), load_features) or load_features
-        tags["tags"] = compute_tag_objective(head, dataset, load_features)
-    scorer = PairScorer.create(head, dataset, load_features, dataset.get_candidates(VAL, "closed"))
-    return compute_head_metrics(head, scorer.compute_outcomes(VAL)) | tags
+    """Return `compute_val_metrics` of the head's current weights."""
+    has_several_readers = trains_on_columns(head, dataset)
+    return compute_val_metrics(ScoringPass.run(head, dataset, VAL, load_features, keep_outputs=has_several_readers))
+
+
+def compute_val_metrics(val: ScoringPass) -> Metrics:
+    """Return the closed-world metrics and, if the head trains on more than pairs, its score under `tags`."""
+    metrics = compute_head_metrics(val.head, val.score_closed_world().compute_outcomes())
+    if trains_on_columns(val.head, val.dataset):
+        metrics["tags"] = compute_tag_objective(val)
+    return metrics
 
 
 def fit_model(
@@ -59,55 +64,70 @@ def fit_model(
     checkpoint: Path | None = None,
     on_epoch_end: Callable[[list[EpochRecord]], None] = lambda epochs: None,
     validate: Callable[[], Metrics] | None = None,
-    last_epoch: int | None = None,
 ) -> list[EpochRecord]:
     """Train `model`, leave it with the weights of its best epoch on val, and return each epoch's record.
 
     An epoch's randomness depends only on `seed` and its number, so a run resumed from `checkpoint` ends as an
-    uninterrupted one does. With `last_epoch`, val is not used and training stops after that epoch.
-    `validate` replaces the computation of each epoch's val metrics.
+    uninterrupted one does. `validate` replaces the computation of each epoch's val metrics.
     """
     settings = model.head.settings
-    epochs: list[EpochRecord] = []
-    best_state = State()
     if not isinstance(settings, TrainSettings):
-        return epochs
+        return []
     sampler = BatchSampler(model, dataset)
     step = TrainStep(model)
-    checkpoint_time = -math.inf
+
+    epochs: list[EpochRecord] = []
+    best_state: State = {}
     if checkpoint and checkpoint.exists():
         epochs, best_state = _load_checkpoint(checkpoint, step)
     else:
-        with torch.no_grad():
-            model.head.prepare(sampler.iterate_in_order())
+        _prepare_head(model.head, sampler)
 
-    for epoch in range(len(epochs) + 1, (last_epoch or settings.epochs) + 1):
-        if settings.patience and len(epochs) - find_best_epoch(epochs) >= settings.patience:
+    checkpoint_time = -math.inf
+    for epoch in range(len(epochs) + 1, settings.epochs + 1):
+        epochs_since_best = len(epochs) - find_best_epoch(epochs)
+        if settings.patience and epochs_since_best >= settings.patience:
             break
-        start = time.perf_counter()
+        start_time = time.perf_counter()
         loss = _train_epoch(step, sampler, epoch, seed)
-        if last_epoch:
-            continue
+
         step.optimizer.swap_average()
         val = validate() if validate else validate_head(model.head, dataset, model.source.load_features)
-        epochs.append(EpochRecord(epoch=epoch, loss=loss, val=val, seconds=time.perf_counter() - start))
+        epochs.append(EpochRecord(epoch=epoch, loss=loss, val=val, seconds=time.perf_counter() - start_time))
         if find_best_epoch(epochs) == epoch:
             best_state = copy_state(model.module)
         step.optimizer.swap_average()
+
         if checkpoint and time.monotonic() - checkpoint_time >= CHECKPOINT_SECONDS:
             _save_checkpoint(checkpoint, step, epochs, best_state)
             checkpoint_time = time.monotonic()
         on_epoch_end(epochs)
-    if best_state:
-        model.module.load_state_dict(best_state)
-    else:
-        step.optimizer.swap_average()
+
+    model.module.load_state_dict(best_state)
     return epochs
+
+
+def refit_model(model: Model, dataset: Dataset, seed: int, epoch_count: int) -> None:
+    """Train the first `epoch_count` epochs of the schedule, without val, and leave `model` with the last weights."""
+    if not isinstance(model.head.settings, TrainSettings):
+        return
+    sampler = BatchSampler(model, dataset)
+    step = TrainStep(model)
+    _prepare_head(model.head, sampler)
+    for epoch in range(1, epoch_count + 1):
+        _train_epoch(step, sampler, epoch, seed)
+    step.optimizer.swap_average()
+
+
+@torch.no_grad()
+def _prepare_head(head: Head, sampler: BatchSampler) -> None:
+    head.prepare(sampler.iterate_in_order())
 
 
 def _train_epoch(step: TrainStep, sampler: BatchSampler, epoch: int, seed: int) -> float:
     """Return the mean loss. On a GPU it is read only at the end of the epoch, so that no step synchronises."""
-    settings = step.model.head.train().settings
+    step.model.head.train()
+    settings = step.model.head.settings
     rng = np.random.default_rng([seed, epoch])
     torch.manual_seed(rng.integers(1 << 62))
     step.loss_sum.zero_()
@@ -115,7 +135,8 @@ def _train_epoch(step: TrainStep, sampler: BatchSampler, epoch: int, seed: int) 
         progress = (epoch - 1 + index / sampler.step_count) / settings.epochs
         step.optimizer.scale_learning_rates(_SCHEDULES[settings.schedule](progress))
         step(batch)
-        if (step.loss_sum.is_cpu or index == sampler.step_count - 1) and not step.loss_sum.isfinite():
+        is_last_step = index == sampler.step_count - 1
+        if (step.loss_sum.is_cpu or is_last_step) and not step.loss_sum.isfinite():
             raise RunError(
                 f"The loss became {step.loss_sum.item()} by step {index + 1} of epoch {epoch}, so training stopped. "
                 "Lower the learning rates, or set `precision` to float32."
@@ -125,15 +146,19 @@ def _train_epoch(step: TrainStep, sampler: BatchSampler, epoch: int, seed: int) 
 
 def _save_checkpoint(path: Path, step: TrainStep, epochs: list[EpochRecord], best_state: State) -> None:
     parts = {"head": step.model.module.state_dict(), "best": best_state, "adam": step.optimizer.state}
-    write_tensors(path, {f"{part}/{name}": x for part, state in parts.items() for name, x in state.items()}, epochs)
+    tensors: State = {}
+    for part, state in parts.items():
+        tensors |= {f"{part}/{name}": tensor for name, tensor in state.items()}
+    write_tensors(path, tensors, epochs)
 
 
 def _load_checkpoint(path: Path, step: TrainStep) -> tuple[list[EpochRecord], State]:
+    """Restore the model and the optimiser. Return the finished epochs and the best weights among them."""
     tensors, epochs = read_tensors(path)
-    state, best_state, optimizer_state = (
-        {name.removeprefix(prefix): tensor.clone() for name, tensor in tensors.items() if name.startswith(prefix)}
-        for prefix in ("head/", "best/", "adam/")
-    )
-    step.model.module.load_state_dict(state)
-    step.optimizer.load_state(optimizer_state)
-    return epochs, best_state
+    parts: dict[str, State] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        part, _, name = key.partition("/")
+        parts[part][name] = tensor.clone()
+    step.model.module.load_state_dict(parts["head"])
+    step.optimizer.load_state(parts["adam"])
+    return epochs, parts["best"]

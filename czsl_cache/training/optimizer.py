@@ -22,7 +22,7 @@ class Adam:
         head = model.head
         device = model.head.context.device
         self._weight_decay = head.settings.weight_decay
-        self._decoupled_decay = head.decoupled_decay
+        self._decoupled_decay = head.get_spec().decoupled_decay
         self._groups: dict[float, dict[str, Tensor]] = defaultdict(dict)
         self.state = {"steps": torch.zeros((), device=device)}
         for name, parameter, learning_rate in model.iterate_parameters():
@@ -34,7 +34,10 @@ class Adam:
         self._factor = torch.ones((), device=device) if supports_graphs(device) else 1.0
 
     def scale_learning_rates(self, factor: float) -> None:
-        self._factor = self._factor.fill_(factor) if isinstance(self._factor, Tensor) else factor
+        if isinstance(self._factor, Tensor):
+            self._factor.fill_(factor)
+        else:
+            self._factor = factor
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
         for name, tensor in self.state.items():

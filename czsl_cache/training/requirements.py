@@ -7,7 +7,8 @@ from pathlib import Path
 from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues
 from ..backbones.base import Backbone
-from ..cache.store import Feature, Shapes, Store
+from ..backbones.spec import BackboneSpec
+from ..cache.store import Feature
 from ..errors import UserError, create_unknown_name_error
 from ..heads import Head
 from ..heads.registry import find_head, get_builtin_heads
@@ -15,47 +16,41 @@ from ..images.views import VIEW_PATTERN
 from ..settings import Settings
 
 
-def get_default_view(provider: Backbone | Store) -> str:
-    """Return `aspect` for a transformer that has this view. CLIP keeps `crop`, which the papers' heads read."""
-    return "aspect" if provider.has_aspect_view and not provider.has_text else "crop"
+def resolve_settings(
+    head_class: type[Head], values: SettingValues, backbone: BackboneSpec, train_count: int | None = None
+) -> Settings:
+    """Return the head's defaults for a backbone and, if known, a number of training images, under `values`."""
+    return head_class.Settings.check(head_class.get_defaults(values, backbone, train_count) | values)
 
 
-def lacks_kinds(head_class: type[Head], values: SettingValues, shapes: Shapes) -> bool:
-    return any(feature.kind not in shapes for feature in head_class.features(head_class.Settings.check(values)))
-
-
-def resolve_settings(head_class: type[Head], values: SettingValues, provider: Backbone | Store) -> Settings:
-    """Return the head's defaults under `values`, adapted to the kinds and views that the backbone provides."""
-    if lacks_kinds(head_class, values, provider.shapes):
-        return head_class.Settings.check({**head_class.pooled_only, **values})
-    defaults = head_class.aspect_defaults if get_default_view(provider) == "aspect" else {}
-    return head_class.Settings.check({**defaults, **values})
-
-
-def find_missing_feature(features: Iterable[Feature], provider: Backbone | Store) -> str | None:
+def find_missing_feature(features: Iterable[Feature], backbone: BackboneSpec) -> str | None:
     """Return the description of a feature that the backbone cannot compute, or None."""
     for view, kind in sorted(features):
-        if kind not in provider.shapes:
+        if kind not in backbone.shapes:
             return f"features of the kind '{kind}'"
-        if view == "aspect" and not provider.has_aspect_view:
+        if view == "aspect" and not backbone.has_aspect_view:
             return "the view 'aspect'"
     return None
 
 
-def find_incompatibility(head_class: type[Head], settings: Settings, provider: Backbone | Store) -> str | None:
+def find_incompatibility(head_class: type[Head], settings: Settings, backbone: BackboneSpec) -> str | None:
     """Return what the head needs that a backbone lacks, or None."""
-    if head_class.text_use == "required" and not provider.has_text:
+    text_use = head_class.get_spec().text_use
+    if text_use == "required" and backbone.text_tower != "causal":
         return "needs a text tower that is causal and read out at its end token, as CLIP's is"
-    if head_class.text_use == "fixed" and not provider.has_text_encoder:
+    if text_use == "fixed" and not backbone.has_text_tower:
         return "needs the text tower of CLIP or SigLIP"
-    missing = find_missing_feature(head_class.features(settings), provider)
-    return missing and f"needs {missing}"
+    missing = find_missing_feature(head_class.features(settings), backbone)
+    return f"needs {missing}" if missing else None
 
 
 def get_default_backbones(needs: Sequence[str]) -> list[str]:
     """Return the default backbone of each head or recipe file among `needs`."""
     recipes = [_read_recipe(need) for need in needs if not _is_feature_list(need)]
-    return [recipe.backbone or find_head(recipe.head).backbone for recipe in recipes] or ["clip-vit-l14", "resnet18"]
+    return [recipe.backbone or find_head(recipe.head).get_spec().backbone for recipe in recipes] or [
+        "clip-vit-l14",
+        "resnet18",
+    ]
 
 
 def get_required_features(backbones: Sequence[Backbone], needs: Sequence[str]) -> list[set[Feature]]:
@@ -63,13 +58,16 @@ def get_required_features(backbones: Sequence[Backbone], needs: Sequence[str]) -
 
     A need is a head, a recipe file, or features written as `VIEW/KIND,…`.
     """
-    required: list[set[Feature]] = [set() if needs else {Feature(get_default_view(b), "pooled")} for b in backbones]
+    required: list[set[Feature]] = [set() for _ in backbones]
+    if not needs:
+        required = [{Feature(backbone.spec.default_view, "pooled")} for backbone in backbones]
     for need in needs or get_builtin_heads():
         results = [_resolve_need(backbone, need) for backbone in backbones]
         if needs and all(isinstance(result, str) for result in results):
             raise UserError(f"'{need}' {results[0]}, which {backbones[0].name} does not provide.")
         for features, result in zip(required, results, strict=True):
-            features |= set() if isinstance(result, str) else result
+            if not isinstance(result, str):
+                features |= result
     return required
 
 
@@ -85,11 +83,13 @@ def _resolve_need(backbone: Backbone, need: str) -> set[Feature] | str:
     """Return the features, or the reason why the backbone is incompatible."""
     if _is_feature_list(need):
         features = {Feature(*text.split("/")) for text in need.strip(",").split(",")}
-        if unknown_kinds := {feature.kind for feature in features} - backbone.shapes.keys():
-            raise create_unknown_name_error(f"kind of {backbone.name} feature", min(unknown_kinds), backbone.shapes)
-        missing = find_missing_feature(features, backbone)
+        if unknown_kinds := {feature.kind for feature in features} - backbone.spec.shapes.keys():
+            raise create_unknown_name_error(
+                f"kind of {backbone.name} feature", min(unknown_kinds), backbone.spec.shapes
+            )
+        missing = find_missing_feature(features, backbone.spec)
         return f"needs {missing}" if missing else features
     recipe = _read_recipe(need)
     head_class = find_head(recipe.head)
-    settings = resolve_settings(head_class, recipe.settings, backbone)
-    return find_incompatibility(head_class, settings, backbone) or head_class.features(settings)
+    settings = resolve_settings(head_class, recipe.settings, backbone.spec)
+    return find_incompatibility(head_class, settings, backbone.spec) or head_class.features(settings)

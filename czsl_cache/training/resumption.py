@@ -1,4 +1,8 @@
-"""Finding an unfinished run to resume on its own split and defaults, which a new run might not get."""
+"""Finding an unfinished run to resume on its own split and defaults, which a new run might not get.
+
+That applies to a run of format 1, and to one whose recorded split has left the cache. No migration can serve them,
+since another split or other settings would change the result.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,8 +15,8 @@ from ..artifacts.recipe import Recipe
 from ..artifacts.run import LABELS_FILE, Run, find_runs
 from ..cache.cached_dataset import CachedDataset
 from ..cache.manifest import list_cached_images
-from ..data.catalog import load_dataset
 from ..data.dataset import TRAIN, UNSPLIT, VAL, Dataset
+from ..data.loading import load_dataset
 from ..heads.plugins.loading import identify_head
 from ..heads.registry import find_head
 from ..storage.documents import compute_short_digest
@@ -27,7 +31,7 @@ def find_unfinished_run(
     A run matches if it has the recipe's head, seeds, store and settings without the small-data defaults, and the
     images and labels that the label file has now. It keeps the split that was generated when it started.
     """
-    settings = resolve_settings(find_head(recipe.head), recipe.settings, cached.store).model_dump()
+    settings = resolve_settings(find_head(recipe.head), recipe.settings, cached.store.spec).model_dump()
     definition = {"head": identify_head(recipe.head), "settings": settings, "cache": cached.store.id}
     digests = {part: compute_short_digest(value) for part, value in definition.items()}
     seeds = recipe.seeds or [0]
@@ -40,13 +44,14 @@ def find_unfinished_run(
             and is_one_of_several == (len(seeds) > 1)
             and _has_current_labels(run, cached)
         ):
-            stored = replace(cached, dataset=run.labels[0], keys=run.labels[1], _tables={})
+            stored = replace(cached, dataset=run.labels.dataset, keys=run.labels.keys, _tables={})
             return recipe.with_settings(settings), stored, run.directory.parent if is_one_of_several else run.directory
     return None
 
 
 def _has_current_labels(run: Run, cached: CachedDataset) -> bool:
-    if not (run.directory / LABELS_FILE).exists() or (label_path := cached.dataset.label_path) is None:
+    label_path = cached.dataset.label_path
+    if label_path is None or not (run.directory / LABELS_FILE).exists():
         return False
     table = load_dataset(label_path, label_path.parent, partial(list_cached_images, cached.cache_directory))
     stored, keys = run.labels
@@ -58,7 +63,7 @@ def _is_completion(stored: Dataset, table: Dataset) -> bool:
     """Return whether `stored` is `table`, with at most its missing splits generated."""
     if not (np.array_equal(stored.images, table.images) and stored.columns == table.columns):
         return False
-    is_generated = (table.split == UNSPLIT) | (
-        (table.split == TRAIN) & (stored.split == VAL) & (VAL not in table.split)
-    )
+    is_generated = table.split == UNSPLIT
+    if VAL not in table.split:
+        is_generated |= (table.split == TRAIN) & (stored.split == VAL)
     return bool((is_generated | (stored.split == table.split)).all())

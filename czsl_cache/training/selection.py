@@ -17,30 +17,24 @@ from ..data.dataset import SPLITS, TRAIN, VAL, Dataset
 from ..directories import Folders
 from ..errors import NotCachedError, UserError, format_call, format_items, format_parameter
 from ..heads import Head
-from ..heads.base import SMALL_TRAIN_SIZE
 from ..heads.registry import find_head
 from ..settings import Settings
-from .requirements import find_incompatibility, lacks_kinds, resolve_settings
+from .requirements import find_incompatibility, resolve_settings
 
 
-def apply_small_data_defaults(cached: CachedDataset, head_class: type[Head], values: SettingValues) -> SettingValues:
-    """Return `values` with the head's defaults for a small train split, where they apply."""
-    get_rows = cached.dataset.get_all_rows if head_class.trains_all_columns else cached.dataset.get_rows
-    defaults = head_class.small_data_defaults
-    is_small = len(get_rows(TRAIN)) <= SMALL_TRAIN_SIZE
-    has_all_kinds = not lacks_kinds(head_class, values, cached.store.shapes)
-    return {**defaults, **values} if is_small and has_all_kinds and values.keys().isdisjoint(defaults) else values
+def count_train_images(dataset: Dataset, head_class: type[Head]) -> int:
+    rows = dataset.get_all_rows(TRAIN) if head_class.get_spec().trains_all_columns else dataset.get_rows(TRAIN)
+    return len(rows)
 
 
 def resolve_cached_settings(cached: CachedDataset, head_class: type[Head], values: SettingValues) -> Settings:
     """Return the head's settings under `values`. Raise `NotCachedError` unless the store has all that they read."""
     store = cached.store
-    values = apply_small_data_defaults(cached, head_class, values)
-    settings = resolve_settings(head_class, values, store)
-    if reason := find_incompatibility(head_class, settings, store):
+    settings = resolve_settings(head_class, values, store.spec, count_train_images(cached.dataset, head_class))
+    if reason := find_incompatibility(head_class, settings, store.spec):
         origin = "imported for" if store.is_imported else "of"
         raise NotCachedError(f"This head {reason}, which the cache {origin} {store.name} does not provide.")
-    head_class.check_settings_active(settings, store.has_text_encoder)
+    head_class.check_settings_active(settings, store.spec.has_text_tower)
     if not settings.trains_backbone:
         cached.require_features(head_class.features(settings))
     return settings
@@ -61,7 +55,7 @@ def open_cached_dataset(recipe: Recipe, folders: Folders, device: torch.device) 
         except UserError as error:
             errors.append(error)
     if not choices:
-        call = format_call("extract", data="DATA", backbone=recipe.backbone or head_class.backbone)
+        call = format_call("extract", data="DATA", backbone=recipe.backbone or head_class.get_spec().backbone)
         message = f"No data set in {folders.cache} has the features for '{recipe.head}'. Extract one with:\n  {call}"
         raise errors[0] if errors else UserError(message)
     if len(choices) > 1:
@@ -78,12 +72,11 @@ def select_store(
     head_class: type[Head], recipe: Recipe, dataset: Dataset, keys: np.ndarray, folders: Folders, device: torch.device
 ) -> CachedDataset:
     """Return `dataset` joined to the store that has the recipe's features. Raise `UserError` if none or several do."""
-    name = canonicalize_name(recipe.backbone or head_class.backbone)
+    name = canonicalize_name(recipe.backbone or head_class.get_spec().backbone)
     settings = head_class.Settings.check(recipe.settings)
     if settings.trains_backbone:
-        return CachedDataset(
-            dataset, keys, Store.create_for_backbone(folders.cache, load_backbone(recipe.backbone or name)), device
-        )
+        store = Store.create_for_backbone(folders.cache, load_backbone(recipe.backbone or name))
+        return CachedDataset(dataset, keys, store, device)
 
     stores = [store for store in list_stores(folders.cache) if recipe.store in (None, store.id)]
     if recipe.store and not stores:
@@ -118,19 +111,20 @@ def _select_backbone(head_class: type[Head], values: SettingValues, candidates: 
     ViT-L/14 is every head's second choice. Then a backbone that has all the head's kinds takes precedence over one
     that has only the pooled vector.
     """
-    has_all_kinds: dict[str, bool] = {}
+    usable_stores = []
     for cached in candidates:
-        store = cached.store
-        settings = resolve_settings(head_class, values, cached.store)
-        if find_incompatibility(head_class, settings, store):
+        settings = resolve_settings(head_class, values, cached.store.spec)
+        if find_incompatibility(head_class, settings, cached.store.spec):
             continue
         if any(not cached.get_table(feature).is_missing.all() for feature in head_class.features(settings)):
-            has_all_kinds[store.name] = has_all_kinds.get(store.name) or not lacks_kinds(
-                head_class, values, store.shapes
-            )
-    if default := next((name for name in (head_class.backbone, Head.backbone) if name in has_all_kinds), None):
-        return default
-    if len(names := [name for name in has_all_kinds if has_all_kinds[name]] or list(has_all_kinds)) > 1:
+            usable_stores.append(cached.store)
+
+    for name in (head_class.get_spec().backbone, Head.get_spec().backbone):
+        if any(store.name == name for store in usable_stores):
+            return name
+    complete_stores = [store for store in usable_stores if head_class.has_all_kinds(values, store.spec)]
+    names = list(dict.fromkeys(store.name for store in complete_stores or usable_stores))
+    if len(names) > 1:
         options = [format_parameter("backbone", name) for name in names]
         raise UserError(f"Several cached backbones fit. Choose one:{format_items(options)}")
-    return next(iter(names), None)
+    return names[0] if names else None

@@ -46,7 +46,7 @@ class TrainStep:
         self.step_count = 0
         self._device = model.head.context.device
         self.loss_sum = torch.zeros((), device=self._device)
-        is_capturable = model.head.capturable and model.source.capturable and supports_graphs(self._device)
+        is_capturable = model.head.get_spec().capturable and model.source.capturable and supports_graphs(self._device)
         self._capture_stream = torch.Stream(self._device) if capture and is_capturable else None
         self._graph: _Graph | None = None
 
@@ -144,4 +144,5 @@ def _compute_squared_distance(first: Tensor, second: Tensor) -> float:
 
 
 def _list_tensors(batch: Batch) -> list[Tensor]:
-    return [*batch.features.values(), batch.attr, batch.obj, batch.pair]
+    tensors = [*batch.features.values(), batch.attr, batch.obj, batch.pair, *batch.targets]
+    return tensors if batch.rows is None else [*tensors, batch.rows]

@@ -26,13 +26,12 @@ def has_siglip_text_tower(config: Mapping[str, Any]) -> bool:
 
 
 def collect_text_weights(
-    state: Mapping[str, Tensor], config: Mapping[str, Any], model_directory: Path | None
+    weights: Mapping[str, Tensor], config: Mapping[str, Any], model_directory: Path | None
 ) -> dict[str, Tensor]:
-    """Return the text tower's entries of a model's `state`, with the JSON of its tokenizer as bytes."""
+    """Return the text tower's `weights`, with the JSON of its tokenizer as bytes."""
     text_config = config["text_cfg"]
     tokenizer = fetch_tokenizer_json(text_config["hf_tokenizer_name"], model_directory, text_config["context_length"])
-    weights = {name.removeprefix("text."): value for name, value in state.items() if name.startswith("text.")}
-    return weights | {"tokenizer": torch.frombuffer(bytearray(tokenizer.encode()), dtype=torch.uint8)}
+    return dict(weights) | {"tokenizer": torch.frombuffer(bytearray(tokenizer.encode()), dtype=torch.uint8)}
 
 
 class SiglipTextTower:

@@ -2,16 +2,17 @@
 
 import importlib.util
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...errors import UserError
+from ...runtime.onednn import Activation
 from ...storage.tensors import read_tensors
 from ..blocks import FrozenLayerNorm, build_blocks
 from .prompt_tree import Branch, PromptTree, pad_prompts
@@ -41,7 +42,10 @@ def _load_tokenizer() -> Any:
 
 
 class TextTower:
-    """Encodes prompt trees. It is not an `nn.Module`, so a head that holds it does not save or train it."""
+    """Encodes prompt trees. It is not an `nn.Module`, so a head that holds it does not save or train it.
+
+    It reads each weight on first use, since prediction often encodes no prompt.
+    """
 
     def __init__(
         self, weights: Mapping[str, Tensor], config: Mapping[str, Any], device: torch.device, dtype: torch.dtype
@@ -50,20 +54,49 @@ class TextTower:
         self.dtype = dtype
         self._weights = weights
         self._head_count = config["text_cfg"].get("heads", 8)
-        self._blocks = build_blocks(weights, "swish" if config["quick_gelu"] else "gelu", device, dtype)
-        self._output_norm = FrozenLayerNorm(weights, "ln_final", device)
-        self._positions = weights["positional_embedding"].to(device)
-        self._projection = weights["text_projection"].to(device)
-        self.width, self.dim = self._projection.shape
+        self._activation: Activation = "swish" if config["quick_gelu"] else "gelu"
         self.scale = float(weights["logit_scale"].exp())
         """The inverse of CLIP's temperature."""
-        self.end = len(weights["token_embedding.weight"]) - 1
-        self.start = self.end - 1
 
     @classmethod
     def load(cls, store_directory: Path, device: torch.device, dtype: torch.dtype) -> "TextTower":
         weights, config = read_tensors(store_directory / TEXT_TOWER_FILE)
         return cls(weights, config, device, dtype)
+
+    @cached_property
+    def _blocks(self) -> nn.ModuleList:
+        return build_blocks(self._weights, self._activation, self.device, self.dtype)
+
+    @cached_property
+    def _output_norm(self) -> FrozenLayerNorm:
+        return FrozenLayerNorm(self._weights, "ln_final", self.device)
+
+    @cached_property
+    def _positions(self) -> Tensor:
+        return self._weights["positional_embedding"].to(self.device)
+
+    @cached_property
+    def _projection(self) -> Tensor:
+        return self._weights["text_projection"].to(self.device)
+
+    @property
+    def width(self) -> int:
+        """The size of a token's vector."""
+        return self._projection.shape[0]
+
+    @property
+    def dim(self) -> int:
+        """The size of a text feature."""
+        return self._projection.shape[1]
+
+    @cached_property
+    def end(self) -> int:
+        """The ID of the end token."""
+        return len(self._weights["token_embedding.weight"]) - 1
+
+    @property
+    def start(self) -> int:
+        return self.end - 1
 
     @property
     def capacity(self) -> int:

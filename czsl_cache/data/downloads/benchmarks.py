@@ -10,9 +10,10 @@ from pathlib import Path, PurePosixPath
 from ...errors import UserError, create_unknown_name_error, format_items
 from ...images.names import normalize_filename
 from ...storage.paths import slugify
-from ..catalog import DIRECTORY_NAMES, get_builtin_name, get_dataset_directory, has_labels_file, load_dataset
 from ..dataset import TEST, TRAIN, VAL, Dataset
-from ..readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY, read_layout
+from ..loading import build_dataset, load_dataset, read_source_table
+from ..readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
+from ..sources import DIRECTORY_NAMES, DataSource, get_builtin_name, get_dataset_directory, has_labels_file
 from .archives import download_archive, unpack_archive
 
 
@@ -45,7 +46,6 @@ def get_dataset(data: str, data_dir: Path, archives: Sequence[str] = ()) -> Data
     if name not in BENCHMARKS or has_labels_file(get_dataset_directory(name, data_dir)) or has_labels_file(Path(data)):
         return load_dataset(data, data_dir)
     target = get_dataset_directory(name, data_dir)
-    benchmark = BENCHMARKS[name]
     if target.exists() and any(target.iterdir()):
         raise UserError(f"{target} has files but no {METADATA_FILE}. Move it away, then repeat the command.")
     data_dir.mkdir(parents=True, exist_ok=True)
@@ -54,11 +54,7 @@ def get_dataset(data: str, data_dir: Path, archives: Sequence[str] = ()) -> Data
         staging = Path(temporary, "staging")
         for source in archives:
             unpack_archive(_fetch_archive(source, data_dir), unpacked)
-        # What the user's archives lack is downloaded: the images come first, and the labels last.
-        has_labels = _find_labels_directory(unpacked, name) is not None
-        has_images = next(unpacked.rglob("*.jpg"), None) is not None
-        urls = benchmark.urls[:1] * (not has_images) + benchmark.urls[-1:] * (not has_labels)
-        for url in dict.fromkeys(urls):
+        for url in _list_missing_urls(name, unpacked):
             unpack_archive(_fetch_archive(url, data_dir), unpacked)
         _arrange_files(name, unpacked, staging)
         if target.exists():
@@ -77,50 +73,78 @@ def _fetch_archive(source: str, data_dir: Path) -> Path:
     return path
 
 
+def _list_missing_urls(name: str, unpacked: Path) -> list[str]:
+    """Return the addresses of what the user's archives lack."""
+    images_url = BENCHMARKS[name].urls[0]
+    labels_url = BENCHMARKS[name].urls[-1]
+    urls = []
+    if not any(unpacked.rglob("*.jpg")):
+        urls.append(images_url)
+    if _find_labels_directory(unpacked, name) is None and labels_url not in urls:
+        urls.append(labels_url)
+    return urls
+
+
 def _find_labels_directory(unpacked: Path, name: str) -> Path | None:
+    """Return the directory that has the benchmark's name, or else one that has no other benchmark's."""
     directories = [path.parent for path in unpacked.rglob(METADATA_FILE)]
-    return next((p for expected in (name, None) for p in directories if get_builtin_name(p.name) == expected), None)
+    for expected_name in (name, None):
+        for directory in directories:
+            if get_builtin_name(directory.name) == expected_name:
+                return directory
+    return None
 
 
 def _arrange_files(name: str, unpacked: Path, staging: Path) -> None:
-    """Move each labelled image to its path in `staging`.
-
-    It is found by its file name and, where several have that name, by its directory: UT-Zappos has catalogue
-    directories that the labels spell differently, and MIT-States repeats file names across pairs.
-    """
+    """Move the labels, and each labelled image, to their paths in `staging`."""
     benchmark = BENCHMARKS[name]
-    if (labels := _find_labels_directory(unpacked, name)) is None:
+    labels_directory = _find_labels_directory(unpacked, name)
+    if labels_directory is None:
         raise UserError(f"The archives hold no {METADATA_FILE} for {name}. It comes from {benchmark.urls[-1]}.")
-    dataset = read_layout(labels, name, name)
+    source = DataSource.from_layout(labels_directory, name)
+    dataset = build_dataset(source, read_source_table(source)).dataset
     counts = tuple(len(dataset.get_rows(split)) for split in (TRAIN, VAL, TEST))
     if counts != benchmark.images:
         raise UserError(f"These labels have {counts} train, val and test images; {name} has {benchmark.images}.")
-    by_name: dict[str, list[Path]] = defaultdict(list)
+
+    for path, images in _match_files(name, dataset, unpacked).items():
+        # The file keeps its name, since the label's may be invalid on this file system.
+        destinations = [staging / "images" / image.with_name(path.name) for image in images]
+        for destination in destinations:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+        for destination in destinations[:-1]:
+            shutil.copyfile(path, destination)
+        shutil.move(path, destinations[-1])
+    for part in (METADATA_FILE, PAIR_LIST_DIRECTORY):
+        if (labels_directory / part).exists():
+            (labels_directory / part).rename(staging / part)
+
+
+def _match_files(name: str, dataset: Dataset, unpacked: Path) -> dict[Path, list[PurePosixPath]]:
+    """Return the images of `dataset` that each unpacked file provides. Raise `UserError` if an image has no file.
+
+    An image is found by its file name and, where several have that name, by its directory: UT-Zappos has catalogue
+    directories that the labels spell differently, and MIT-States repeats file names across pairs.
+    """
+    paths_by_name: dict[str, list[Path]] = defaultdict(list)
     for path in sorted(filter(Path.is_file, unpacked.rglob("*"))):
-        by_name[normalize_filename(path.name)].append(path)
-    destinations: dict[Path, list[Path]] = defaultdict(list)
+        paths_by_name[normalize_filename(path.name)].append(path)
+
+    images_by_path: dict[Path, list[PurePosixPath]] = defaultdict(list)
     missing = []
-    label_names: dict[Path, str] = {}
     for image in map(PurePosixPath, dict.fromkeys(dataset.images)):
         if image.is_absolute() or ".." in image.parts:
             raise UserError(f"The labels were refused: the image {str(image)!r} lies outside the data set's root.")
-        matches = by_name[normalize_filename(image.name)]
+        matches = paths_by_name[normalize_filename(image.name)]
         if len(matches) > 1 or name == "mitstates":
             parent = normalize_filename(image.parent.name or "images")
             matches = [path for path in matches if normalize_filename(path.parent.name) == parent]
         matches = [path for path in matches if path.name == image.name] or matches
         # Where Windows gave two files one name, the remaining file must not be used for both.
-        if len(matches) == 1 and label_names.setdefault(matches[0], image.name) == image.name:
-            # The file keeps its name, since the label's may be invalid on this file system.
-            destinations[matches[0]].append(staging / "images" / image.with_name(matches[0].name))
+        if len(matches) == 1 and all(other.name == image.name for other in images_by_path[matches[0]]):
+            images_by_path[matches[0]].append(image)
         else:
             missing.append(str(image))
     if missing:
         raise UserError(f"The archives lack {len(missing):,} of the labelled images:{format_items(missing)}")
-    for source, (*copies, last) in destinations.items():
-        for destination in (*copies, last):
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            (shutil.move if destination is last else shutil.copyfile)(source, destination)
-    for part in (METADATA_FILE, PAIR_LIST_DIRECTORY):
-        if (labels / part).exists():
-            (labels / part).rename(staging / part)
+    return images_by_path

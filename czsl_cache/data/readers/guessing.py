@@ -1,14 +1,17 @@
 """Guess the role of each column of a table, to suggest a `czsl data init` command."""
 
+import math
 import os
 import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ...errors import UserError, create_unknown_name_error
-from ...images.ids import ImageMatcher, scan_image_files
+from ...images.files import scan_image_files
+from ...images.ids import ImageMatcher
 from ..dataset import UNSPLIT
 from .cells import detect_separators, split_cell
 from .formats import read_any_table
@@ -16,7 +19,7 @@ from .groups import find_group_column
 from .table import Table, normalize_title, parse_split
 
 _SAMPLE_ROW_COUNT = 3000
-_MAX_SCANNED_ENTRIES = 500_000
+_MAX_SCANNED_FILES = 500_000
 _MAX_VALUE_COUNT = 300
 _MAX_LABEL_LENGTH = 60
 _IMAGE_TITLE = re.compile(r"image|img|photo|picture|file|path|url")
@@ -26,13 +29,18 @@ _NUMERIC_CELL = re.compile(r"[\W\d]*")
 """Prices, counts and dates."""
 
 
+class _ColumnProfile(NamedTuple):
+    single_share: float
+    """The fraction of cells with exactly one value."""
+    value_count: int
+
+
 def find_set_column(table: Table) -> str | None:
     """Return the title of the column `set` or `split`, if it holds the names of splits."""
-    if table.find_column("set") is None:
+    if not table.has_columns(["set"]):
         return None
-    return (
-        table.get_title("set") if any(parse_split(cell) != UNSPLIT for cell in set(table.get_column("set"))) else None
-    )
+    has_splits = any(parse_split(cell) != UNSPLIT for cell in set(table.get_column("set")))
+    return table.get_title("set") if has_splits else None
 
 
 def find_unused_group_column(table: Table, used_titles: Collection[str]) -> str | None:
@@ -67,7 +75,7 @@ def create_columns_error(
 
 
 def _format_init_command(table: Table, images: Path | None, encoding: str | None) -> str:
-    sample = table.rows[:: -(-len(table.rows) // _SAMPLE_ROW_COUNT)]
+    sample = table.rows[:: math.ceil(len(table.rows) / _SAMPLE_ROW_COUNT)]
     columns = {
         title: [row[index] for row in sample]
         for index, title in enumerate(table.header)
@@ -91,41 +99,59 @@ def _format_init_command(table: Table, images: Path | None, encoding: str | None
 
 def _guess_images(columns: dict[str, list[str]], root: Path) -> tuple[str, Path | None]:
     """Return the column whose cells match the most files under `root`, and the directory of those files."""
-    matcher = ImageMatcher(root, scan_image_files(root, _MAX_SCANNED_ENTRIES))
+    matcher = ImageMatcher(root, scan_image_files(root, _MAX_SCANNED_FILES))
     ids = {title: list(dict.fromkeys(cells)) for title, cells in columns.items()}
-    matches = {title: [files for files in matcher.match_ids(ids[title]) if files] for title in columns}
-    title = max(ids, key=lambda t: (len(matches[t]), bool(_IMAGE_TITLE.search(t.casefold())), len(ids[t])))
+    matches = {title: matcher.match_ids(ids[title]) for title in columns}
+
+    def rank_column(title: str) -> tuple[int, bool, int]:
+        match_count = sum(map(bool, matches[title]))
+        return match_count, bool(_IMAGE_TITLE.search(title.casefold())), len(ids[title])
+
+    title = max(ids, key=rank_column)
     # The sample may miss a subdirectory, so only the first level is trusted.
     directories = {os.path.dirname(file).partition("/")[0] for files in matches[title] for file in files}
-    if len(directories) == 1 and (directory := root / directories.pop()).name != "..":
-        return title, directory
-    return title, root if matches[title] else None
+    if not directories:
+        return title, None
+    if len(directories) == 1 and ".." not in directories:
+        return title, root / directories.pop()
+    return title, root
 
 
 def _guess_label_columns(columns: dict[str, list[str]]) -> tuple[str | None, list[str]]:
     """Return the object column and the attribute columns. The first of these has a single value most often."""
-    value_counts = {}
-    single_shares = {}
+    profiles = {}
     for title, cells in columns.items():
-        key = normalize_title(title)
-        distinct_cells = set(cells) - {""}
-        is_named = bool(_OBJ_TITLE.search(key) or _ATTR_TITLE.search(key))
-        if not is_named and all(
-            _NUMERIC_CELL.fullmatch(cell) or parse_split(cell) != UNSPLIT for cell in distinct_cells
-        ):
-            continue
-        separators = detect_separators(distinct_cells)
-        labels = {cell: split_cell(cell, separators) for cell in {*cells}}
-        values = {value for cell_values in labels.values() for value in cell_values}
+        if profile := _profile_label_column(title, cells):
+            profiles[title] = profile
+    obj_titles = [title for title in profiles if _OBJ_TITLE.search(normalize_title(title))]
+    other_titles = [title for title in profiles if not _is_attr_title(title)]
+    obj_title = max(obj_titles or other_titles, key=lambda title: profiles[title], default=None)
+    attr_titles = [title for title in profiles if title != obj_title and title not in obj_titles]
+    attr_titles.sort(key=lambda title: (not _is_attr_title(title), -profiles[title].single_share))
+    return obj_title, attr_titles
+
+
+def _is_attr_title(title: str) -> bool:
+    return bool(_ATTR_TITLE.search(normalize_title(title)))
+
+
+def _profile_label_column(title: str, cells: list[str]) -> _ColumnProfile | None:
+    """Return None unless the column's title or its cells suggest labels."""
+    distinct_cells = set(cells) - {""}
+    has_label_title = _OBJ_TITLE.search(normalize_title(title)) or _is_attr_title(title)
+    has_words = any(not _NUMERIC_CELL.fullmatch(cell) and parse_split(cell) == UNSPLIT for cell in distinct_cells)
+    if not (has_label_title or has_words):
+        return None
+
+    separators = detect_separators(distinct_cells)
+    labels = {cell: split_cell(cell, separators) for cell in set(cells)}
+    values = {value for cell_values in labels.values() for value in cell_values}
+    if not values:
+        return None
+    if not has_label_title:
         is_categorical = 1 < len(values) <= min(_MAX_VALUE_COUNT, len(cells) // 2)
         is_identifier = find_group_column(Table(Path(), [title], [], [])) and len(values) > len(cells) ** 0.5
-        if values and (
-            is_named or (is_categorical and not is_identifier and max(map(len, values)) <= _MAX_LABEL_LENGTH)
-        ):
-            value_counts[title] = len(values)
-            single_shares[title] = round(sum(len(labels[cell]) == 1 for cell in cells) / len(cells), 1)
-    obj_titles = [title for title in value_counts if _OBJ_TITLE.search(normalize_title(title))]
-    others = [title for title in value_counts if not _ATTR_TITLE.search(normalize_title(title))]
-    obj_title = max(obj_titles or others, key=lambda title: (single_shares[title], value_counts[title]), default=None)
-    attr_titles = [title for title in value_counts if title != obj_title and title not in obj_titles]
-    return obj_title, sorted(attr_titles, key=lambda t: (not _ATTR_TITLE.search(normalize_title(t)), -single_shares[t]))
+        if not is_categorical or is_identifier or max(map(len, values)) > _MAX_LABEL_LENGTH:
+            return None
+    single_count = sum(len(labels[cell]) == 1 for cell in cells)
+    return _ColumnProfile(round(single_count / len(cells), 1), len(values))

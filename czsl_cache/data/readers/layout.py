@@ -2,19 +2,27 @@
 
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ...errors import UserError, format_items
-from ...images.names import normalize_image_name
 from ...text import normalize_label
-from ..dataset import SPLITS, UNSPLIT, Dataset, Row
+from ..dataset import SPLITS, UNSPLIT
 from .encoding import decode_text
-from .table import parse_split, read_text
+from .table import Table, parse_split, read_text
 from .torch_pickle import load_plain_data
 
 METADATA_FILE = "metadata_compositional-split-natural.t7"
 PAIR_LIST_DIRECTORY = "compositional-split-natural"
 _FIELDS = ("image", "attr", "obj", "set")
 _UNLABELLED = ("NA", b"NA", None)
+
+
+class Row(NamedTuple):
+    image: str
+    """Empty for an entry of a pair list."""
+    attr: str
+    obj: str
+    split: int
 
 
 def read_metadata(directory: Path) -> list[Row]:
@@ -37,17 +45,21 @@ def read_metadata(directory: Path) -> list[Row]:
     parse_label = cache(_parse_label)
     parse_split_name = cache(parse_split)
     for index, record in enumerate(records):
-        image, attr, obj, split_name = values = [record.get(field, record.get(field.encode(), "")) for field in _FIELDS]
+        values = [record.get(field, record.get(field.encode(), "")) for field in _FIELDS]
+        image, attr, obj, split_name = values
         if any(value in _UNLABELLED for value in (attr, obj, split_name)):
             continue
-        if invalid := [name for name, value in zip(_FIELDS, values, strict=True) if not _is_text(value)]:
-            errors.append(f"record {index}: {invalid[0]} must be a non-empty string")
-        elif (split := parse_split_name(parse_label(split_name))) == UNSPLIT:
+        invalid_fields = [name for name, value in zip(_FIELDS, values, strict=True) if not _is_text(value)]
+        if invalid_fields:
+            errors.append(f"record {index}: {invalid_fields[0]} must be a non-empty string")
+            continue
+        split = parse_split_name(parse_label(split_name))
+        if split == UNSPLIT:
             errors.append(f"record {index}: the split is {parse_label(split_name)!r}, not train, val, test or NA")
-        else:
-            # A byte-string path holds the file system's bytes, whatever their encoding.
-            name = image.decode("utf-8", "surrogateescape") if isinstance(image, bytes) else image
-            rows.append(Row(normalize_image_name(name), parse_label(attr), parse_label(obj), split))
+            continue
+        # A byte-string path holds the file system's bytes, whatever their encoding.
+        name = image.decode("utf-8", "surrogateescape") if isinstance(image, bytes) else image
+        rows.append(Row(name, parse_label(attr), parse_label(obj), split))
     if errors:
         raise UserError(f"{path} has records that cannot be used:{format_items(errors)}")
     if not rows:
@@ -78,13 +90,15 @@ def read_pair_lists(directory: Path) -> list[Row]:
 
 
 def _find_pair_lists(directory: Path) -> dict[int, Path]:
-    return {split: path for split, name in enumerate(SPLITS) if (path := directory / f"{name}_pairs.txt").exists()}
+    paths = [directory / f"{name}_pairs.txt" for name in SPLITS]
+    return {split: path for split, path in enumerate(paths) if path.exists()}
 
 
-def read_layout(directory: Path, name: str, source: str) -> Dataset:
-    """Return the data set in `directory`. As in the field, rows marked NA or in no pair list are omitted.
+def read_layout_table(directory: Path) -> Table:
+    """Return a row for each record, then a row without an image for each listed pair.
 
-    Each image keeps the split of its record. A missing pair list is derived from the rows of its split.
+    As in the field, records marked NA or in no pair list are omitted. Each image keeps the split of its record.
+    A missing pair list is derived from the rows of its split.
     """
     list_directory = directory / PAIR_LIST_DIRECTORY
     records = read_metadata(directory)
@@ -96,5 +110,5 @@ def read_layout(directory: Path, name: str, source: str) -> Dataset:
     rows = [row for row in records if (get_key(row.attr), get_key(row.obj)) in listed_pairs]
     if not rows:
         raise UserError(f"No row of {directory / METADATA_FILE} has a pair from the lists in {list_directory}.")
-    root = directory.resolve()
-    return Dataset.from_rows(name, source, (root / "images", root), rows, listed)
+    cells = [[row.image, row.attr, row.obj, SPLITS[row.split]] for row in rows + listed]
+    return Table(directory / METADATA_FILE, list(_FIELDS), list(range(len(cells))), cells, None)

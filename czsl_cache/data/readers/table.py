@@ -7,19 +7,23 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from statistics import median_high
+from typing import TYPE_CHECKING
 
-from ...errors import UserError, create_unknown_name_error, format_items
-from ...images.names import normalize_image_name
+from ...errors import UserError, create_unknown_name_error
 from ...storage.atomic import format_size
 from ...storage.tables import unescape_formula
 from ...text import normalize_label
-from ..dataset import TEST, TRAIN, UNSPLIT, VAL, Row
+from ..dataset import TEST, TRAIN, UNSPLIT, VAL
 from .encoding import decode_text
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 MAX_BYTES = 500_000_000
 MAX_HEADER_ROW = 50
@@ -39,22 +43,16 @@ _SPELLINGS = {
 _SPLIT_SPELLINGS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST} | dict.fromkeys(
     ("val", "valid", "validation", "dev"), VAL
 )
-_LABEL_SEPARATORS = {"attr": re.compile(r"[,;|/\n]"), "obj": re.compile(r"[;|\n]")}
 SPREADSHEET_ERROR = re.compile(
     r"#[¡¿]?[^\W\da-z][^\sa-z]*[!?]|#(N/[ABD]|NV|\u041d/\u0414|I/T|YOK|GETTING_DATA|##+)|Err:\d{3}"
 )
 """`#REF!`, `#NAME?` and the like in any language, the translations of `#N/A`, and LibreOffice's error codes."""
 _FILE_EXTENSION = re.compile(r"\.[a-z][a-z0-9]{2,3}$", re.IGNORECASE)
 SAVE_HINT = "Save it as CSV in UTF-8 (from a spreadsheet, as 'CSV UTF-8')."
-_NOUNS = {"image": "image", "attr": "attribute", "obj": "object"}
 
 
 class MissingHeaderError(UserError):
     """No row of the file has the required columns."""
-
-
-class InvalidRowsError(UserError):
-    """Rows of a labels CSV do not have exactly one image, attribute and object."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +88,19 @@ class Table:
     def get_column(self, name: str) -> list[str]:
         index = self.require_column(name)
         return [row[index] for row in self.rows]
+
+    def select_rows(self, rows: Sequence[int]) -> "Table":
+        return replace(self, lines=[self.lines[row] for row in rows], rows=[self.rows[row] for row in rows])
+
+    def with_column(self, name: str, cells: Sequence[str]) -> "Table":
+        """Return the table with the column `name` replaced, or appended if it has none."""
+        header = self.header
+        index = self.find_column(name)
+        if index is None:
+            index = len(header)
+            header = [*header, name]
+        rows = [[*row[:index], cell, *row[index + 1 :]] for row, cell in zip(self.rows, cells, strict=True)]
+        return replace(self, header=header, rows=rows)
 
     def require_column(self, name: str) -> int:
         """Return the index of a column. Raise `UserError` if the table lacks it."""
@@ -130,10 +141,14 @@ def _decompress(path: Path, content: bytes) -> bytes:
 def _decode_file(path: Path, encoding: str | None = None) -> tuple[str, str]:
     """Return the text of a file, which may be compressed, and the name of its given or detected encoding."""
     check_table_file(path)
-    if (content := path.read_bytes()).startswith(_GZIP_SIGNATURE):
+    content = path.read_bytes()
+    if content.startswith(_GZIP_SIGNATURE):
         content = _decompress(path, content)
     try:
-        text, encoding = (content.decode(encoding), encoding) if encoding else decode_text(content)
+        if encoding:
+            text = content.decode(encoding)
+        else:
+            text, encoding = decode_text(content)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"is not in the `encoding` {encoding}" if encoding else "is not text, or mixes encodings"
@@ -155,10 +170,22 @@ def guess_titles(readings: Iterable[Sequence[list[str]]]) -> list[str]:
     return [title for title in header if title and counts[normalize_title(title)] == 1]
 
 
+def _create_reader(text: str, delimiter: str) -> "Reader":
+    return csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+
+
+def _iterate_rows(reader: "Reader", text: str) -> Iterator[list[str]]:
+    """Yield the stripped cells of each row that is not empty. `reader` reads `text`."""
+    rows: Iterator[list[str]] = filter(any, (list(map(str.strip, row)) for row in reader))
+    if "'" in text:
+        rows = (list(map(unescape_formula, row)) for row in rows)
+    return rows
+
+
 def _read_leading_rows(text: str, delimiter: str) -> list[list[str]]:
-    reader = csv.reader(io.StringIO(text[:_SAMPLE_LENGTH], newline=None), delimiter=delimiter, skipinitialspace=True)
+    sample = text[:_SAMPLE_LENGTH]
     try:
-        return list(islice(filter(any, ([unescape_formula(c.strip()) for c in row] for row in reader)), MAX_HEADER_ROW))
+        return list(islice(_iterate_rows(_create_reader(sample, delimiter), sample), MAX_HEADER_ROW))
     except csv.Error:
         return []
 
@@ -169,52 +196,67 @@ def read_table(path: Path, required: Sequence[str], encoding: str | None = None)
     The first of `required` identifies a row. Without any, the header is guessed.
     """
     text, encoding = _decode_file(path, encoding)
-    if not (required := required or guess_titles(_read_leading_rows(text, delimiter) for delimiter in _DELIMITERS)):
+    if not required:
+        required = guess_titles(_read_leading_rows(text, delimiter) for delimiter in _DELIMITERS)
+    if not required:
         raise MissingHeaderError(f"{path} has no header row with several columns. {SAVE_HINT}")
+
     text += f"\n{_END_SENTINEL}"
-    has_quotes = '"' in text
-    get_lines = cache(lambda: io.StringIO(text, newline=None).readlines())
     for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-        rows: Iterator[list[str]] = filter(any, (list(map(str.strip, row)) for row in reader))
-        if "'" in text:
-            rows = (list(map(unescape_formula, row)) for row in rows)
-        try:
-            for header in islice(rows, MAX_HEADER_ROW):
-                table = Table(path, header, [], [], encoding)
-                if table.has_columns(required):
-                    break
-            else:
-                continue
-        except csv.Error:
+        reader = _create_reader(text, delimiter)
+        table = _find_header(path, _iterate_rows(reader, text), required, encoding)
+        if table is None:
             continue
-        previous_line = reader.line_num
         try:
-            for row in takewhile([_END_SENTINEL].__ne__, rows):
-                if row[-1].endswith(_END_SENTINEL):
-                    line = reader.line_num - row[-1].count("\n")
-                    raise UserError(f"{path}, line {line}: a quote is never closed. Close or remove it.")
-                if reader.line_num > previous_line + 1 and has_quotes:
-                    lines = get_lines()[previous_line : reader.line_num]
-                    if len(indices := _find_row_lines(table, required, lines, delimiter)) > 1:
-                        raise UserError(
-                            f"{path}, lines {previous_line + 1 + indices[0]} to {reader.line_num}: stray quotes join "
-                            "these rows into one cell. Remove them, or quote each such cell and double its quotes."
-                        )
-                previous_line = reader.line_num
-                if len(row) != len(header):
-                    if any(row[len(header) :]):
-                        raise csv.Error("more cells than the header has; put quotes around a cell with a separator")
-                    row = row[: len(header)] + [""] * (len(header) - len(row))
-                if row != header:
-                    table.lines.append(reader.line_num)
-                    table.rows.append(row)
+            _append_rows(table, reader, text, required)
         except csv.Error as error:
             raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
         if not table.rows:
             raise UserError(f"{path} has no rows under its header.")
         return table
     raise MissingHeaderError(f"{path} has no header row with the columns {', '.join(required)}.")
+
+
+def _find_header(path: Path, rows: Iterator[list[str]], required: Sequence[str], encoding: str) -> Table | None:
+    """Consume `rows` up to the first with the `required` columns, and return an empty table with that header."""
+    with suppress(csv.Error):
+        for header in islice(rows, MAX_HEADER_ROW):
+            table = Table(path, header, [], [], encoding)
+            if table.has_columns(required):
+                return table
+    return None
+
+
+def _append_rows(table: Table, reader: "Reader", text: str, required: Sequence[str]) -> None:
+    """Append the remaining rows of `reader`, which reads `text`, except repetitions of the header."""
+    width = len(table.header)
+    has_quotes = '"' in text
+    get_lines = cache(lambda: io.StringIO(text, newline=None).readlines())
+    previous_line = reader.line_num
+    for row in _iterate_rows(reader, text):
+        if row[-1].endswith(_END_SENTINEL):
+            if row == [_END_SENTINEL]:
+                return
+            line = reader.line_num - row[-1].count("\n")
+            raise UserError(f"{table.path}, line {line}: a quote is never closed. Close or remove it.")
+
+        if has_quotes and reader.line_num > previous_line + 1:
+            lines = get_lines()[previous_line : reader.line_num]
+            indices = _find_row_lines(table, required, lines, reader.dialect.delimiter)
+            if len(indices) > 1:
+                raise UserError(
+                    f"{table.path}, lines {previous_line + 1 + indices[0]} to {reader.line_num}: stray quotes join "
+                    "these rows into one cell. Remove them, or quote each such cell and double its quotes."
+                )
+        previous_line = reader.line_num
+
+        if len(row) != width:
+            if any(row[width:]):
+                raise csv.Error("more cells than the header has; put quotes around a cell with a separator")
+            row = row[:width] + [""] * (width - len(row))
+        if row != table.header:
+            table.lines.append(reader.line_num)
+            table.rows.append(row)
 
 
 def _find_row_lines(table: Table, required: Sequence[str], lines: list[str], delimiter: str) -> list[int]:
@@ -243,34 +285,3 @@ def _find_row_lines(table: Table, required: Sequence[str], lines: list[str], del
 def parse_split(cell: str) -> int:
     """Return the split that `cell` names, or UNSPLIT for an unknown spelling."""
     return _SPLIT_SPELLINGS.get(normalize_label(cell), UNSPLIT)
-
-
-def _find_cell_error(column: str, cell: str) -> str | None:
-    if column == "set":
-        return f"the split is {cell!r}, not train, val or test" if parse_split(cell) == UNSPLIT else None
-    if not cell:
-        return f"the {_NOUNS[column]} is blank"
-    if SPREADSHEET_ERROR.fullmatch(cell):
-        return f"the {_NOUNS[column]} is the spreadsheet error {cell}"
-    has_separator = column in _LABEL_SEPARATORS and _LABEL_SEPARATORS[column].search(cell)
-    return f"{cell!r} looks like several {_NOUNS[column]}s" if has_separator else None
-
-
-def parse_label_rows(table: Table, use_splits: bool = True) -> list[Row]:
-    """Return a `Row` for each table row. Raise a single `UserError` that lists all invalid or ambiguous rows."""
-    columns = {name: table.get_column(name) for name in _NOUNS}
-    split_cells = table.get_column("set") if use_splits and table.find_column("set") is not None else []
-    errors = []
-    for name, cells in (columns | ({"set": split_cells} if any(split_cells) else {})).items():
-        # An image name is invalid only if it is blank or a spreadsheet error.
-        distinct = set(cells) if name != "image" else {cell for cell in cells if cell[:1] in "#E"}
-        if invalid := {cell: error for cell in distinct if (error := _find_cell_error(name, cell))}:
-            errors += [(line, invalid[cell]) for line, cell in zip(table.lines, cells, strict=True) if cell in invalid]
-    if errors:
-        raise InvalidRowsError(
-            f"{table.path} has rows that cannot be used. Give each image one attribute and one object "
-            "(join the parts of a single label with spaces or hyphens), or remove its row:"
-            + format_items([f"line {line}: {error}" for line, error in sorted(errors)], 100)
-        )
-    splits = list(map(cache(parse_split), split_cells)) or [UNSPLIT] * len(table.rows)
-    return list(map(Row, map(normalize_image_name, columns["image"]), columns["attr"], columns["obj"], splits))

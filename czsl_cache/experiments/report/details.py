@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ...artifacts.run import Run
-from ...data.catalog import DIRECTORY_NAMES, get_dataset_directory
 from ...data.dataset import SPLITS, Dataset
+from ...data.sources import DIRECTORY_NAMES, get_dataset_directory
 from ...directories import Folders
-from ...images.reader import Locator
+from ...images.reader import ImageReader
 from ...images.thumbnails import encode_thumbnail
 from ...metrics.bootstrap import bootstrap_auc, compute_interval
 from ...metrics.outcomes import SEEN, UNSEEN
@@ -25,7 +25,7 @@ TemplateVariables = dict[str, object]
 
 def describe_run(run: Run, split: str, world: str, folders: Folders) -> TemplateVariables:
     """Return the run's metrics, and its predictions at the bias with the best harmonic mean."""
-    dataset = run.labels[0]
+    dataset = run.labels.dataset
     outcomes = run.load_outcomes(split, world)
     margins = Margins.from_outcomes(outcomes)
     truth = outcomes.truth
@@ -93,10 +93,10 @@ def _create_thumbnail_loader(run: Run, split: str, folders: Folders) -> Callable
     dataset, keys = run.labels
     rows = dataset.get_rows(SPLITS.index(split))
     roots = [get_dataset_directory(dataset.source, folders.data)] if dataset.source in DIRECTORY_NAMES else []
-    locator = Locator([*dataset.roots, *roots, *(root / "images" for root in roots)])
+    reader = ImageReader([*dataset.roots, *roots, *(root / "images" for root in roots)])
 
     def load_thumbnail(index: int) -> TemplateVariables:
         name = dataset.images[rows[index]]
-        return {"name": name, "jpeg": encode_thumbnail(locator.find(name), keys[rows[index]])}
+        return {"name": name, "jpeg": encode_thumbnail(reader.find_path(name), keys[rows[index]])}
 
     return load_thumbnail

@@ -16,12 +16,13 @@ from PIL import Image
 from ...artifacts.run import Run
 from ...backbones.transforms import Preprocess
 from ...errors import RunError, UserError
+from ...heads.registry import get_builtin_heads
 from ...images.views import MAX_PATCHES, TARGET_PATCHES
 from ...runtime.logging import logger
 from ...storage.atomic import format_size, require_space
 from ...storage.outputs import OutputFile
 from ...tagging.selection import TagSelector
-from ...tagging.tagger import TagScorer
+from ...tagging.tagger import Tagger
 from ..session import InferenceSession, list_views
 from .graph import TagGraph
 
@@ -49,29 +50,33 @@ def export_run(
     run: Run, output_directory: Path, cache_directory: Path, target_precision: float | None, overwrite: bool
 ) -> ExportResult:
     """Write the three files of an export. None is replaced unless the model is verified."""
-    if run.record.head != "best":
-        raise UserError(f"Only a run of the head `best` can be exported; {run.directory} has `{run.record.head}`.")
+    exportable_heads = [name for name, head in get_builtin_heads().items() if head.get_spec().exportable]
+    if run.record.head not in exportable_heads:
+        names = " or ".join(f"`{name}`" for name in exportable_heads)
+        raise UserError(f"Only a run of the head {names} can be exported; {run.directory} has `{run.record.head}`.")
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
         raise UserError(f"Export needs {', '.join(missing)}: pip install 'czsl-cache[onnx]'")
-    model_file, description_file, script_file = outputs = [
+    outputs = [
         OutputFile(output_directory / name, "an exported run", [run.directory], overwrite)
         for name in (MODEL_FILE, DESCRIPTION_FILE, SCRIPT_FILE)
     ]
+    model_file, description_file, script_file = outputs
     for output in outputs:
         output.check()
     selector = TagSelector.create(run, target_precision)
     session = InferenceSession(run, torch.device("cpu"), cache_directory, precision="float32")
     description = _describe_model(session, selector, target_precision)
-    scorer = session.get_scorer(None, None)
-    assert isinstance(scorer, TagScorer)
-    graph = TagGraph(session.backbone, session.inputs, scorer).eval()
-    if (byte_count := sum(tensor.nbytes for tensor in graph.state_dict().values())) > MAX_MODEL_BYTES:
+    tagger = session.get_tagger(None, None)
+    assert isinstance(tagger, Tagger)
+    graph = TagGraph(session.backbone, session.inputs, tagger).eval()
+    byte_count = sum(tensor.nbytes for tensor in graph.state_dict().values())
+    if byte_count > MAX_MODEL_BYTES:
         raise UserError(f"{session.backbone.name} needs {format_size(byte_count)}, over the 2 GB of one ONNX file.")
     require_space(output_directory, byte_count)
     logger.info(f"Exporting {session.backbone.name} with the head of {run.directory}")
     with model_file.replace() as temporary_path:
         _write_onnx(graph, session, description, temporary_path)
-        error = _verify_onnx(session, scorer, description, temporary_path)
+        error = _verify_onnx(session, tagger, description, temporary_path)
         description_file.write(json.dumps(description, indent=1))
         script_file.write(Path(__file__).with_name("example.py").read_bytes())
     return ExportResult(
@@ -119,7 +124,7 @@ def render_inputs(preprocess: Preprocess, image: Image.Image, views: list[str]) 
     """Return the pixels [height, width, 3] of each view. `aspect` is not packed."""
     geometry = preprocess.geometry
     return [
-        geometry.resize_to_patches(image) if view == "aspect" else preprocess.view(image, view, "") for view in views
+        geometry.resize_to_patches(image) if view == "aspect" else preprocess.render_view(image, view) for view in views
     ]
 
 
@@ -145,11 +150,10 @@ def _write_onnx(graph: TagGraph, session: InferenceSession, description: dict[st
     preprocess = session.backbone.preprocess
     views = description["inputs"]
     sample = render_inputs(preprocess, _create_sample(_SAMPLE_SIZES[0]), views)
-    batch, rows, columns = (torch.export.Dim(name) for name in ("batch", "rows", "columns"))
-    shapes = [
-        {0: batch} | ({1: preprocess.patch_size * rows, 2: preprocess.patch_size * columns} if view == "aspect" else {})
-        for view in views
-    ]
+    batch_size = torch.export.Dim("batch")
+    height = preprocess.patch_size * torch.export.Dim("rows") if "aspect" in views else None
+    width = preprocess.patch_size * torch.export.Dim("columns") if "aspect" in views else None
+    shapes = [{0: batch_size, 1: height, 2: width} if view == "aspect" else {0: batch_size} for view in views]
     try:
         with _silence_exporter(), torch.no_grad():
             program = torch.onnx.export(
@@ -173,7 +177,7 @@ def _write_onnx(graph: TagGraph, session: InferenceSession, description: dict[st
     path.write_bytes(program.model_proto.SerializeToString())
 
 
-def _verify_onnx(session: InferenceSession, scorer: TagScorer, description: dict[str, Any], path: Path) -> float:
+def _verify_onnx(session: InferenceSession, tagger: Tagger, description: dict[str, Any], path: Path) -> float:
     """Return the largest difference from the probabilities of `predict`, or raise `RunError` if it is excessive."""
     import onnxruntime
 
@@ -182,11 +186,12 @@ def _verify_onnx(session: InferenceSession, scorer: TagScorer, description: dict
     views = description["inputs"]
     errors = []
     for image in map(_create_sample, _SAMPLE_SIZES):
-        scores = scorer(session.encode_views([[preprocess.view(image, view, "") for view in views]], session.inputs))
+        scores = tagger(session.encode_views([[preprocess.render_view(image, view) for view in views]], session.inputs))
         inputs = {view: x[None] for view, x in zip(views, render_inputs(preprocess, image, views), strict=True)}
         outputs = onnx_session.run(description["outputs"][:-1], inputs)
         errors += [np.abs(x - y.numpy()).max() for x, y in zip(outputs, [scores.pairs, *scores.columns], strict=True)]
-    if not (error := float(np.max(errors))) <= MAX_PROBABILITY_ERROR:
+    error = float(np.max(errors))
+    if not error <= MAX_PROBABILITY_ERROR:  # It also rejects NaN.
         raise RunError(
             f"The ONNX model's probabilities differ from torch's by {error:.3f}, above {MAX_PROBABILITY_ERROR}. "
             f"{session.backbone.name} is not supported, and nothing was written."

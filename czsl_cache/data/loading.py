@@ -1,0 +1,217 @@
+"""Reading a data set. Every source gives a table, from which one function builds the rows and the label columns."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import UserError
+from ..images.files import scan_image_files
+from ..images.names import normalize_image_name
+from .columns import Column
+from .dataset import TEST, TRAIN, VAL, Dataset, Finding
+from .description import Description, resolve_path
+from .readers.formats import read_any_table
+from .readers.groups import EXPLICIT_GROUP_COLUMN, find_group_column, read_groups
+from .readers.guessing import create_columns_error
+from .readers.image_column import match_images
+from .readers.label_columns import LabelColumns, read_label_columns, read_splits
+from .readers.labels_csv import check_label_rows, read_labels_csv
+from .readers.layout import read_layout_table
+from .readers.pattern import GROUP_FIELD, IMAGE_FIELD, OBJ_FIELD, SET_FIELD, get_attr_fields, read_pattern_table
+from .readers.table import MissingHeaderError, Table
+from .schema import UNKNOWN, LabelSchema
+from .sources import DataSource, find_source
+
+CachedImageLister = Callable[[Path, str], list[str]]
+"""Given an image directory and a data set's name, it returns the files that were there at extraction."""
+
+_ZAPPOS_OBJECTS = {"Boots.Mid-Calf", "Shoes.Sneakers.and.Athletic.Shoes"}
+"""Identify UT-Zappos in a directory of any name."""
+
+
+class SourceTable(NamedTuple):
+    """The rows of a source, before their cells are interpreted."""
+
+    table: Table
+    description: Description
+    """The source's description, with the columns that the table itself determines."""
+    files: list[str]
+    """The image files under the source's root. A preset needs none."""
+
+
+class LoadedData(NamedTuple):
+    dataset: Dataset
+    table_rows: np.ndarray
+    """The index in the table of each row of `dataset`."""
+    separators: dict[str, list[str]]
+
+
+def load_dataset(data: str | Path, data_dir: Path, list_cached_images: CachedImageLister | None = None) -> Dataset:
+    """Load a built-in data set by name, a directory, a description or a labels CSV.
+
+    `list_cached_images` is used if a description's directory has no images.
+    """
+    source = find_source(data, data_dir)
+    return build_dataset(source, read_source_table(source, list_cached_images=list_cached_images)).dataset
+
+
+def read_source_table(
+    source: DataSource, all_columns: bool = False, list_cached_images: CachedImageLister | None = None
+) -> SourceTable:
+    """Return the table of `source`. Without `all_columns`, columns that its description does not name may be absent."""
+    description = source.description
+    if source.preset == "layout":
+        return SourceTable(read_layout_table(source.path), description.with_values(set_column="set"), [])
+    if source.preset == "labels_csv":
+        table = read_labels_csv(source.path)
+        set_column = "set" if table.has_columns(["set"]) else None
+        description = description.with_values(set_column=set_column, group_column=find_group_column(table))
+        return SourceTable(table, description, [])
+    if description.pattern:
+        files = _list_image_files(source, list_cached_images)
+        table = read_pattern_table(source.roots[0], files, description.pattern)
+        return SourceTable(table, _add_pattern_columns(description, description.pattern), files)
+    table = _read_described_table(source, all_columns)
+    return SourceTable(table, description, _list_image_files(source, list_cached_images))
+
+
+def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_rows: bool = False) -> LoadedData:
+    """Return the data set of a table. Rows without a definite image are omitted."""
+    table, description, _ = source_table
+    if source.preset == "labels_csv":
+        check_label_rows(table, description.set_column)
+    images, findings = _read_images(source, source_table)
+    rows = np.flatnonzero([image is not None for image in images])
+    table = table.select_rows(rows.tolist())
+
+    labels = _read_labels(source, table, description)
+    group_title = table.get_title(description.group_column) if description.group_column else None
+    dataset = Dataset(
+        name=source.name,
+        source=source.source,
+        roots=source.roots,
+        images=np.array(images, object)[rows],
+        columns=tuple(labels.columns),
+        split=read_splits(table, description.set_column),
+        split_policy=description.split,
+        groups=np.array(read_groups(table, group_title), object) if group_title else None,
+        group_column=group_title,
+        published=source.published,
+        label_path=source.label_path,
+        has_description_file=source.preset is None,
+        text_encoding=table.encoding,
+        findings=tuple(finding for finding in findings + labels.findings if finding.items),
+    )
+    _check_label_space(dataset, table)
+
+    if source.preset and not group_title and not table.has_columns([EXPLICIT_GROUP_COLUMN]):
+        dataset = _add_zappos_groups(dataset)
+    if source.preset == "layout":
+        dataset = _add_listed_pairs(dataset)
+        kept_rows = np.flatnonzero(dataset.images != "")
+    elif keep_repeated_rows:
+        kept_rows = np.arange(len(dataset))
+    else:
+        kept_rows = _find_distinct_rows(dataset)
+    return LoadedData(dataset.select_rows(kept_rows), rows[kept_rows], labels.separators)
+
+
+def _read_described_table(source: DataSource, all_columns: bool) -> Table:
+    description = source.description
+    path = resolve_path(description.table or "", source.path)
+    names = description.column_names
+    try:
+        return read_any_table(path, names, description.encoding, description.sheet, all_columns)
+    except MissingHeaderError as error:
+        raise create_columns_error(path, names, source.roots[0], description.encoding, description.sheet) from error
+
+
+def _list_image_files(source: DataSource, list_cached_images: CachedImageLister | None) -> list[str]:
+    root = source.roots[0]
+    files = scan_image_files(root)
+    if not files and list_cached_images:
+        files = list_cached_images(root, source.name)
+    if files:
+        return files
+    raise UserError(f"There are no image files under {root}." if root.is_dir() else f"There is no directory {root}.")
+
+
+def _add_pattern_columns(description: Description, pattern: str) -> Description:
+    return description.with_values(
+        image_column=IMAGE_FIELD,
+        obj_column=OBJ_FIELD,
+        attr_columns=get_attr_fields(pattern),
+        set_column=SET_FIELD if f"{{{SET_FIELD}}}" in pattern else None,
+        group_column=GROUP_FIELD if f"{{{GROUP_FIELD}}}" in pattern else None,
+    )
+
+
+def _read_images(source: DataSource, source_table: SourceTable) -> tuple[list[str | None], list[Finding]]:
+    """Return each row's image name, or None if the row is omitted, and the findings on omitted rows and files."""
+    table, description, files = source_table
+    image_column = description.column_names[0]
+    images: list[str | None]
+    if source.preset:
+        images = [normalize_image_name(cell) if cell else "" for cell in table.get_column(image_column)]
+        return images, []
+    if description.pattern:
+        images = list(table.get_column(image_column))
+        findings: list[Finding] = []
+        reason = "are not in directories that match the pattern in exactly one way"
+    else:
+        images, findings = match_images(table, image_column, source.roots[0], files)
+        reason = "have no row"
+    unused_files = sorted(set(files).difference(images))
+    findings.append(Finding("images_without_row", f"These images {reason}, and are omitted.", unused_files))
+    return images, findings
+
+
+def _read_labels(source: DataSource, table: Table, description: Description) -> LabelColumns:
+    if source.preset is None:
+        return read_label_columns(table, description)
+    columns = [Column.from_labels(name, table.get_column(name)) for name in description.label_names]
+    return LabelColumns(columns, {}, [])
+
+
+def _check_label_space(dataset: Dataset, table: Table) -> None:
+    obj_column, *attr_columns = dataset.columns
+    for column in attr_columns:
+        title = f"{dataset.name}, with the column '{column.name}'," if dataset.has_description_file else dataset.name
+        LabelSchema(column.values, obj_column.values).check_limits(title)
+    if (dataset.pair == UNKNOWN).all():
+        raise UserError(
+            f"No row of {table.path} has one value in both '{obj_column.name}' and '{dataset.attr_column.name}'. "
+            "Put an attribute column first that has a single value in some rows."
+        )
+
+
+def _add_zappos_groups(dataset: Dataset) -> Dataset:
+    """Group UT-Zappos by product: its files are named `<product>.<colour>.jpg`. Other data sets are unchanged."""
+    if dataset.name != "utzappos" and not _ZAPPOS_OBJECTS.issubset(dataset.objs):
+        return dataset
+    products = [name.rpartition("/")[2].partition(".")[0] for name in dataset.images]
+    return replace(dataset, groups=np.array(products, object), group_column="file name up to its first dot")
+
+
+def _add_listed_pairs(dataset: Dataset) -> Dataset:
+    """In the table of the field's layout, each listed pair is a row without an image."""
+    is_listed = dataset.images == ""
+    listed = {split: np.unique(dataset.pair[is_listed & (dataset.split == split)]) for split in (TRAIN, VAL, TEST)}
+    return replace(dataset, listed=listed)
+
+
+def _find_distinct_rows(dataset: Dataset) -> np.ndarray:
+    """Return one of each set of rows with the same image, labels and split: the first with their greatest group."""
+    if len(set(dataset.images)) == len(dataset):
+        return np.arange(len(dataset))
+    labels = np.hstack([dataset.split[:, None], *(column.targets for column in dataset.columns)])
+    groups = [""] * len(dataset) if dataset.groups is None else dataset.groups.tolist()
+    kept_rows: dict[tuple[str, bytes], int] = {}
+    for row, image in enumerate(dataset.images):
+        key = image, labels[row].tobytes()
+        if key not in kept_rows or groups[row] > groups[kept_rows[key]]:
+            kept_rows[key] = row
+    return np.sort(list(kept_rows.values()))

@@ -1,0 +1,60 @@
+"""Matching the ids in a table's image column to files."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...errors import UserError, format_items
+from ...images.ids import ImageMatcher
+from ...text import normalize_label
+from ..dataset import Finding
+from .table import Table
+
+_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?e\+\d+", re.IGNORECASE)
+_TEXT_HINT = "Export the table again with the ids stored as text."
+
+
+def match_images(table: Table, column: str, root: Path, files: Sequence[str]) -> tuple[list[str | None], list[Finding]]:
+    """Return each row's file, which is None unless exactly one fits, and the findings on the other rows."""
+    ids = table.get_column(column)
+    matches = ImageMatcher(root, files).match_ids(ids)
+    missing = []
+    rounded = []
+    ambiguous = []
+    numeric = []
+    for line, id_, candidates in zip(table.lines, ids, matches, strict=True):
+        if len(candidates) > 1:
+            item = f"row {line}: {id_} fits {', '.join(candidates[:4])}"
+            if len({normalize_label(Path(file).stem) for file in candidates}) > 1:
+                numeric.append(item)
+            else:
+                ambiguous.append(item)
+        elif not candidates and _ROUNDED_NUMBER.fullmatch(id_):
+            rounded.append(f"row {line}: {id_}")
+        elif not candidates:
+            missing.append(f"row {line}: {id_ or '(blank)'}")
+
+    prefix = "These rows are omitted, because"
+    findings = [
+        Finding("rows_without_image", f"{prefix} no file under {root} fits their id.", missing),
+        Finding("rounded_ids", f"{prefix} a spreadsheet rounded their ids. {_TEXT_HINT}", rounded),
+        Finding(
+            "ambiguous_ids",
+            f"{prefix} several files fit their id. Give the directory or the suffix in the id, or a narrower `images`.",
+            ambiguous,
+        ),
+        Finding(
+            "ambiguous_numbers",
+            f"{prefix} their ids were stored as numbers, and fit several files that differ only in leading or "
+            f"trailing zeros. {_TEXT_HINT}",
+            numeric,
+        ),
+    ]
+    images = [candidates[0] if len(candidates) == 1 else None for candidates in matches]
+    if not any(images):
+        details = "".join(f"\n{message}{format_items(items, 3)}" for _, message, items in findings if items)
+        raise UserError(
+            f"No id in the column '{table.get_title(column)}' of {table.path} fits exactly one of the "
+            f"{len(files):,} image files, such as {files[0]}.{details}"
+        )
+    return images, findings

@@ -1,0 +1,142 @@
+"""Writing a copy of a label table with a generated split."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from ...errors import UserError, format_parameter
+from ...storage.outputs import OutputFile
+from ...storage.tables import format_csv
+from ..dataset import SPLITS, TEST, UNSPLIT, VAL, Dataset
+from ..description import Description, format_relative_path
+from ..initialization import create_description_output
+from ..loading import LoadedData, SourceTable, build_dataset, read_source_table
+from ..readers.formats import LIST_SEPARATOR
+from ..readers.groups import EXPLICIT_GROUP_COLUMN, find_group_column, read_groups
+from ..readers.guessing import find_set_column
+from ..readers.table import Table
+from ..sources import DataSource, find_description
+from .generation import find_assigned_rows, is_usable_split
+
+
+def write_split_table(
+    path: Path, out: Path, group: str | None, assign_splits: Callable[[Dataset], Dataset], overwrite: bool
+) -> Dataset:
+    """Write the table at `path` to `out` with a `set` column, and return the split data set.
+
+    Every column is kept, and every row that is assigned a split. If `path` is a description, a description of `out`
+    is written beside it.
+
+    Args:
+        group: The group column, `none`, or None for the source's own.
+        assign_splits: Splits a data set that has no splits.
+        overwrite: Whether to replace an `out` that has other content.
+    """
+    source = find_description(path) or DataSource.from_labels_csv(path, str(out))
+    source_table = _read_unsplit_table(source, out, group)
+    loaded = build_dataset(source, source_table, keep_repeated_rows=source.preset is not None)
+    dataset = loaded.dataset.with_split(np.full_like(loaded.dataset.split, UNSPLIT))
+    if group and not source_table.description.group_column:  # This also disables the grouping by file name.
+        dataset = replace(dataset, groups=None, group_column=None)
+
+    dataset = assign_splits(dataset)
+    if not is_usable_split(dataset, (VAL, TEST)):
+        group_condition = " and no group is divided" if dataset.group_column else ""
+        raise UserError(
+            f"{path} has too few pairs to hold one out for val and one for test while every word stays in train"
+            f"{group_condition}. Each word of such a pair must occur in another."
+        )
+
+    if source.preset:
+        table = _relocate_labels_csv(source_table, dataset, out, group)
+        _write_assigned_rows(table, dataset, "set", out, overwrite)
+        return replace(dataset, name=out.stem)
+    description_path = out.with_suffix(".toml")
+    description = _describe_copy(source_table, loaded, out)
+    description_output = create_description_output(description_path, description, overwrite)
+    table = _format_described_table(source_table, loaded)
+    _write_assigned_rows(table, dataset, str(description.set_column), out, overwrite)
+    description_output.write(description.format_toml())
+    return replace(dataset, name=out.stem, source=str(description_path))
+
+
+def _read_unsplit_table(source: DataSource, out: Path, group: str | None) -> SourceTable:
+    """Return the table without a set column, and with the group column `group`. Also check the outputs' paths."""
+    if source.preset is None:
+        if out.suffix.lower() != ".csv":
+            raise UserError(f"{format_parameter('out')} must be a .csv file; got {out}.")
+        _check_distinct(out.with_suffix(".toml"), source.path)
+    if group and source.description.pattern:
+        raise UserError(f"{format_parameter('group')} is for a table. Put {{group}} in the `pattern` of {source.path}.")
+
+    replaced_columns: dict[str, str | None] = {"set_column": None}
+    if group is not None:
+        replaced_columns["group_column"] = None if group.lower() == "none" else group
+    # The table is read without the replaced columns, which it may no longer have.
+    partial_description = source.description.with_values(**dict.fromkeys(replaced_columns))
+    source_table = read_source_table(replace(source, description=partial_description), all_columns=True)
+    _check_distinct(out, source_table.table.path)
+    return source_table._replace(description=source_table.description.with_values(**replaced_columns))
+
+
+def _relocate_labels_csv(source_table: SourceTable, dataset: Dataset, out: Path, group: str | None) -> Table:
+    """Return the table with the cells that give the same images and groups when it is read from `out`."""
+    table = source_table.table
+    group_column = find_group_column(table, group)
+    is_grouping_disabled = bool(group) and group_column is None
+    if group_column != find_group_column(table) or is_grouping_disabled:
+        table = table.with_column(EXPLICIT_GROUP_COLUMN, read_groups(table, group_column))
+
+    out_directory = out.parent.resolve()
+    if out_directory != dataset.roots[0]:
+        reader = dataset.create_image_reader()
+        paths = [reader.find_path(name) or dataset.roots[0] / name for name in dataset.images]
+        table = table.with_column("image", [Path(os.path.relpath(path, out_directory)).as_posix() for path in paths])
+    return table
+
+
+def _format_described_table(source_table: SourceTable, loaded: LoadedData) -> Table:
+    """Return the data set's rows as CSV cells, with the paths of the matched files for their ids."""
+    table = source_table.table.select_rows(loaded.table_rows.tolist())
+    table = replace(table, rows=[[cell.replace(LIST_SEPARATOR, ";") for cell in row] for row in table.rows])
+    return table.with_column(source_table.description.column_names[0], loaded.dataset.images.tolist())
+
+
+def _describe_copy(source_table: SourceTable, loaded: LoadedData, out: Path) -> Description:
+    table, original, _ = source_table
+    dataset = loaded.dataset
+    separators: dict[str, list[str] | str] = {}
+    for title, column_separators in loaded.separators.items():
+        has_lists = any(LIST_SEPARATOR in cell for cell in table.get_column(title))
+        needs_semicolon = has_lists and ";" not in column_separators
+        separators[title] = [*column_separators, ";"] if needs_semicolon else column_separators
+    new_set_title = "czsl split" if table.has_columns(["set"]) else "set"
+    return Description(
+        table=out.name,
+        images=format_relative_path(dataset.roots[0], out.with_suffix(".toml")),
+        image_column=table.get_title(original.column_names[0]),
+        obj_column=dataset.obj_column.name,
+        attr_columns=[column.name for column in dataset.columns[1:]],
+        group_column=dataset.group_column,
+        set_column=find_set_column(table) or new_set_title,
+        split=original.split,
+        blank_values=original.blank_values,
+        separators=separators,
+    )
+
+
+def _check_distinct(out: Path, path: Path) -> None:
+    if out.exists() and out.samefile(path):
+        raise UserError(f"{format_parameter('out')} would overwrite {path}. Choose another name.")
+
+
+def _write_assigned_rows(table: Table, dataset: Dataset, set_title: str, out: Path, overwrite: bool) -> None:
+    table = table.with_column(set_title, [SPLITS[split] for split in dataset.split])
+    table = table.select_rows(np.flatnonzero(find_assigned_rows(dataset)).tolist())
+    content = format_csv([table.header, *table.rows]).encode("utf-8-sig", "replace")
+    # The content is its only source, so that a different split is never replaced without `overwrite`.
+    OutputFile(out, "a split", [xxhash.xxh3_128_hexdigest(content)], overwrite).write(content)
