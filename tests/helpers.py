@@ -12,6 +12,7 @@ import numpy as np
 import timm
 import torch
 from safetensors.torch import save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from czsl_cache.artifacts.recipe import Recipe
 from czsl_cache.cli import czsl, run_command
@@ -44,6 +45,10 @@ class _FastSettings(dict):
 
 
 FAST_SETTINGS = _FastSettings(scd=FEW_STEPS | {"width": 32}, best=FEW_STEPS | {"bottleneck": 16, "hidden": 32})
+TRAINED = [name for name in HEADS if FAST_SETTINGS[name]]
+VARIANTS = [(name, {}) for name in TRAINED] + [("scd", {"semi_negatives": 1}), ("scd", {"positions": 24})]
+VARIANTS += [("ulao", {"hints": hints, "shortlist": 2}) for hints in ("exact", "shortlist")]
+FINISHES = {"red": "warm;<b>plain", "Navy Blue": "cold;<b>plain", "green": "cold", "striped": "warm;lined"}
 
 
 def get_deterministic_settings(head):
@@ -74,6 +79,29 @@ def create_dataset_files(directory):
                 draw_image(attr.split()[-1].lower(), obj, rng).resize((64, 56)).save(directory / rows[-1]["image"])
     write_rows(directory / "labels.csv", rows)
     return directory
+
+
+def write_catalogue(directory, source, attr_columns=("Colour", "Finish", "Tone")):
+    """Describe the drawn set as a table with blank cells, a multi-label column and a further single-label one."""
+    rows = [
+        {
+            "Photo": Path(row["image"]).name,
+            "Shape": row["obj"] if index % 11 else "",
+            "Colour": row["attr"] if index % 5 else "",
+            "Finish": FINISHES[row["attr"]] if index % 7 else "",
+            "Tone": "light" if row["attr"] in ("red", "striped") else "dark",
+            "Both": "first;second",
+            "set": row["set"],
+        }
+        for index, row in enumerate(read_rows(source / "labels.csv"))
+    ]
+    write_rows(directory / "table.csv", rows)
+    (directory / "dataset.toml").write_text(
+        f"table = 'table.csv'\nimages = '{source / 'images'}'\nimage_column = 'Photo'\nobj_column = 'Shape'\n"
+        f"attr_columns = {list(attr_columns)}\nset_column = 'set'\n[separators]\n"
+        + "".join(f"{name} = [';']\n" for name in attr_columns)
+    )
+    return directory / "dataset.toml"
 
 
 def save_timm(directory, **config):
@@ -187,6 +215,17 @@ def create_model_and_batch(*arguments, **settings):
 def create_head_and_batch(*arguments, **settings):
     model, batch = create_model_and_batch(*arguments, **settings)
     return model.head, batch
+
+
+class RejectSynchronization(TorchDispatchMode):
+    """Fails on the operations that make a host wait for a GPU, or whose shapes depend on values."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.__name__.split(".")[0]
+        assert name not in ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "bincount")
+        if name in ("index", "index_put_"):
+            assert all(index is None or index.dtype != torch.bool for index in args[1])
+        return operation(*args, **kwargs or {})
 
 
 def assert_same_loss_and_gradients(head, actual, expected):

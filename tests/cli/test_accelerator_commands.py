@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 import simulator
 import torch
-from helpers import FAST_SETTINGS, HEADS, ROOT, format_set_options, get_deterministic_settings
-from test_tagging import write_catalogue
+from helpers import FAST_SETTINGS, HEADS, ROOT, format_set_options, get_deterministic_settings, write_catalogue
 
 import czsl_cache
 from czsl_cache.artifacts.run import Run

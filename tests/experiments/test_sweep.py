@@ -72,7 +72,7 @@ def test_each_head_sweeps_with_no_file_and_its_winner_is_reproduced(cached_cli, 
 def test_the_ulao_search_file_runs(cli, dataset_directory, tiny_backbone):
     options = ["--data", dataset_directory, "--backbone", tiny_backbone]
     cli("extract", *options, "--for", "crop/pooled,crop/grid,crop/tokens,pad/pooled,pad/grid,pad/tokens")
-    path = Path(__file__).parents[1] / "sweeps/ulao.toml"
+    path = Path(__file__).parents[2] / "sweeps/ulao.toml"
     settings = format_set_options(FAST_SETTINGS["ulao"])
     trials = cli.run_json("sweep", path, *options, *settings, "--trials", 3, "--no-test")["trials"]
     assert [trial["state"] for trial in trials] == ["complete"] * 3

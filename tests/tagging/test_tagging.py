@@ -8,8 +8,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import FAST_SETTINGS, create_model_and_batch, create_test_model, format_set_options, read_rows, write_rows
-from test_heads import RejectSynchronization
+from helpers import (
+    FAST_SETTINGS,
+    RejectSynchronization,
+    create_model_and_batch,
+    create_test_model,
+    format_set_options,
+    write_catalogue,
+)
 
 import czsl_cache
 from czsl_cache.artifacts.loading import restore_run
@@ -28,30 +34,6 @@ from czsl_cache.training.step import TrainStep
 
 CPU = torch.device("cpu")
 SETTINGS = FAST_SETTINGS["best"] | {"column_hidden": 32, "epochs": 3, "min_steps": 20, "lr": 0.01}
-FINISHES = {"red": "warm;<b>plain", "Navy Blue": "cold;<b>plain", "green": "cold", "striped": "warm;lined"}
-
-
-def write_catalogue(directory, source, attr_columns=("Colour", "Finish", "Tone")):
-    """Describe the drawn set as a table with blank cells, a multi-label column and a further single-label one."""
-    rows = [
-        {
-            "Photo": Path(row["image"]).name,
-            "Shape": row["obj"] if index % 11 else "",
-            "Colour": row["attr"] if index % 5 else "",
-            "Finish": FINISHES[row["attr"]] if index % 7 else "",
-            "Tone": "light" if row["attr"] in ("red", "striped") else "dark",
-            "Both": "first;second",
-            "set": row["set"],
-        }
-        for index, row in enumerate(read_rows(source / "labels.csv"))
-    ]
-    write_rows(directory / "table.csv", rows)
-    (directory / "dataset.toml").write_text(
-        f"table = 'table.csv'\nimages = '{source / 'images'}'\nimage_column = 'Photo'\nobj_column = 'Shape'\n"
-        f"attr_columns = {list(attr_columns)}\nset_column = 'set'\n[separators]\n"
-        + "".join(f"{name} = [';']\n" for name in attr_columns)
-    )
-    return directory / "dataset.toml"
 
 
 @pytest.fixture(scope="module")

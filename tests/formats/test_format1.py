@@ -13,7 +13,7 @@ import torch
 
 import czsl_cache
 
-FIXTURE_DIRECTORY = Path(__file__).parent / "fixtures" / "format1"
+FIXTURE_DIRECTORY = Path(__file__).parents[1] / "fixtures" / "format1"
 EXPECTED = json.loads((FIXTURE_DIRECTORY / "expected.json").read_text())
 LOSS_TOLERANCE = 1e-3
 """Relative; float32 kernels round differently on different CPUs."""

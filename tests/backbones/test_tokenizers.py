@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import czsl_cache
 from czsl_cache.backbones.text.tokenizer import fetch_tokenizer_json, load_tokenizer
 
-FIXTURES = Path(__file__).parent / "fixtures/tokenizers"
+FIXTURES = Path(__file__).parents[1] / "fixtures/tokenizers"
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import simulator
 import torch
-from helpers import create_test_model, get_deterministic_settings
-from test_heads import VARIANTS
+from helpers import VARIANTS, create_test_model, get_deterministic_settings
 
 from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.cache import reader

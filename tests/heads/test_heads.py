@@ -10,12 +10,14 @@ import torch
 from helpers import (
     FAST_SETTINGS,
     HEADS,
+    TRAINED,
+    VARIANTS,
+    RejectSynchronization,
     create_head_and_batch,
     create_model_and_batch,
     create_test_model,
     format_set_options,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import czsl_cache
 from czsl_cache.data.schema import Vocabulary
@@ -26,10 +28,6 @@ from czsl_cache.storage.tensors import compute_tensors_digest, read_tensors
 from czsl_cache.training.loop import find_best_epoch, fit_model
 from czsl_cache.training.optimizer import Adam
 from czsl_cache.training.step import TrainStep
-
-TRAINED = [name for name in HEADS if FAST_SETTINGS[name]]
-VARIANTS = [(name, {}) for name in TRAINED] + [("scd", {"semi_negatives": 1}), ("scd", {"positions": 24})]
-VARIANTS += [("ulao", {"hints": hints, "shortlist": 2}) for hints in ("exact", "shortlist")]
 
 
 @pytest.fixture
@@ -91,17 +89,6 @@ def test_the_seed_decides_the_weights(name, get_trained_run, cached_folders, dat
         np.mean(aucs),
         np.std(aucs, ddof=1),
     )
-
-
-class RejectSynchronization(TorchDispatchMode):
-    """Fails on the operations that make a host wait for a GPU, or whose shapes depend on values."""
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name = operation.__name__.split(".")[0]
-        assert name not in ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "bincount")
-        if name in ("index", "index_put_"):
-            assert all(index is None or index.dtype != torch.bool for index in args[1])
-        return operation(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("name, settings", VARIANTS)
