@@ -67,7 +67,7 @@ def edited_labels(dataset_copy):
     return write_rows(dataset_copy / "labels.csv", rows)
 
 
-def test_planted_errors_rank_first_with_their_true_labels(cli, catalogue, folders):
+def test_injected_errors_rank_first_with_their_true_labels(cli, catalogue, folders):
     output = cli("audit", "--data", "dataset.toml", "--json")
     suspects = json.loads(output.out)
     assert list(suspects[0]) == ["image", "column", "label", "suggestion", "score"]
@@ -117,7 +117,7 @@ def test_an_edited_output_is_replaced_only_with_overwrite(cached_cli, dataset_di
         (["--backbone", "clip-vit-b16"], "czsl extract"),
     ],
 )
-def test_a_bad_audit_is_refused(cached_cli, dataset_directory, options, message):
+def test_invalid_audit_options_are_refused(cached_cli, dataset_directory, options, message):
     assert message in cached_cli.get_refusal("audit", "--data", dataset_directory, *options)
 
 

@@ -71,7 +71,7 @@ def test_known_words_become_conditions(text, expected):
         (" ?! the ", ("", [])),
     ],
 )
-def test_other_words_are_left_to_the_text_tower(text, expected):
+def test_other_words_are_passed_to_the_text_tower(text, expected):
     assert parse_query(text) == expected
 
 
@@ -79,6 +79,6 @@ def test_a_value_without_training_images_is_unknown():
     assert parse_query("suede sandals", [[5], [0], [], []]) == ("Type=Sandals", ["suede"])
 
 
-def test_a_column_with_both_numbers_of_a_word_keeps_them_apart():
+def test_singular_and_plural_values_of_a_column_remain_distinct():
     parser = QueryParser([ColumnSchema("Type", ["Flat", "Flats", "Slipper Flats"], False)], [range(3)])
     assert [parser.parse_query(text).terms[0].values for text in ("flat", "flats")] == [{0}, {1, 2}]

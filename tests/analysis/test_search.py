@@ -67,7 +67,7 @@ def test_other_words_are_ranked_by_the_text_tower(search, dataset_directory, tin
         np.testing.assert_allclose([get_scores(results)[name] for name in cached["image"]], expected, atol=1e-3)
 
 
-def test_an_image_finds_itself_in_every_form(search, dataset_directory):
+def test_query_image_ranks_first_for_every_input_type(search, dataset_directory):
     path = dataset_directory / "images/213.png"
     for query in (path, str(path), path.read_bytes(), Image.open(path), np.asarray(Image.open(path))):
         (result,) = search.search(query, 1)
@@ -105,7 +105,7 @@ def test_a_run_that_is_trained_again_gets_another_index(cli, dataset_directory, 
 
 
 @pytest.mark.parametrize("head", ["zeroshot", "ulao", "scd"])
-def test_other_heads_search_too(get_trained_run, dataset_directory, private_cache, head):
+def test_search_supports_other_heads(get_trained_run, dataset_directory, private_cache, head):
     search = czsl_cache.load_search(get_trained_run(head)["run"], dataset_directory)
     assert search.search("red circles")[0]["method"] == "head"
     assert search.search(dataset_directory / "images/213.png")[0]["image"] == "images/213.png"
@@ -117,7 +117,7 @@ def test_other_heads_search_too(get_trained_run, dataset_directory, private_cach
 @pytest.mark.parametrize(
     "query, message", [("", "no word"), ("absent.jpg", "absent.jpg"), ("word " * 100, "token limit")]
 )
-def test_a_bad_query_is_refused(cli, run, dataset_directory, private_cache, query, message):
+def test_invalid_query_is_refused(cli, run, dataset_directory, private_cache, query, message):
     assert message in cli.get_refusal("search", run, query, "--data", dataset_directory)
 
 

@@ -102,10 +102,10 @@ def test_check_data_returns_problems_and_escapes_them_in_html(cli, dataset_copy)
 
 def test_a_result_behaves_as_a_dict(get_trained_run):
     result = get_trained_run("zeroshot")
-    plain = json.loads(json.dumps(result))
-    assert isinstance(result, dict) and result == plain and repr(result) == str(result) == repr(plain)
+    deserialized = json.loads(json.dumps(result))
+    assert isinstance(result, dict) and result == deserialized and repr(result) == str(result) == repr(deserialized)
     for duplicate in (pickle.loads(pickle.dumps(result)), copy.deepcopy(result)):
-        assert type(duplicate) is dict and duplicate == plain
+        assert type(duplicate) is dict and duplicate == deserialized
 
 
 def test_a_notebook_and_the_terminal_show_the_same_table(cached_cli, dataset_directory, tiny_backbone):

@@ -49,15 +49,20 @@ def encode_text(network, prompts):
 
 def test_pretrained_features_match_the_library_in_float32_and_bfloat16(pretrained_backbone):
     pixels = create_pixels(pretrained_backbone)
-    exact, half = (
+    float32_features, bfloat16_features = (
         PixelEncoder(pretrained_backbone, CPU, precision)(pixels, pretrained_backbone.shapes)
         for precision in ("float32", "bfloat16")
     )
     reference = pretrained_backbone.reference(normalize_pixels(pixels, pretrained_backbone.preprocess))
-    torch.testing.assert_close(exact["pooled"].float(), reference, rtol=2e-3, atol=2e-3)
+    torch.testing.assert_close(float32_features["pooled"].float(), reference, rtol=2e-3, atol=2e-3)
     for kind, shape in pretrained_backbone.shapes.items():
-        assert exact[kind].shape == (3, *shape) and exact[kind].dtype == torch.float16
-        assert F.cosine_similarity(exact[kind].flatten(1).float(), half[kind].flatten(1).float()).min() >= 0.999
+        assert float32_features[kind].shape == (3, *shape) and float32_features[kind].dtype == torch.float16
+        assert (
+            F.cosine_similarity(
+                float32_features[kind].flatten(1).float(), bfloat16_features[kind].flatten(1).float()
+            ).min()
+            >= 0.999
+        )
 
     if tower := pretrained_backbone.text_tower(CPU, torch.float32):
         prompts = ["a photo of red circle", "a photo of blue star", "a photo of green square", "Crème brûlée's 01"]

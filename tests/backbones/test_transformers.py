@@ -74,7 +74,9 @@ def test_every_kind_equals_that_of_the_librarys_forward_pass(name):
     backbone = create_backbone(name)
     images = create_images([(50, 40), (30, 60)])
     outputs = []
-    actual, half = (encode_view(backbone, images, "crop", precision=precision) for precision in ("float32", "bfloat16"))
+    actual, bfloat16_features = (
+        encode_view(backbone, images, "crop", precision=precision) for precision in ("float32", "bfloat16")
+    )
     network = backbone.transformer
     prefix_count = backbone.layout.prefix_count
     for block in network.blocks if name in TIMM_NAMES else network.transformer.resblocks:
@@ -85,7 +87,7 @@ def test_every_kind_equals_that_of_the_librarys_forward_pass(name):
     patches = torch.stack(outputs[::-2][::-1], dim=1)[:, :, prefix_count:]
     assert_close(actual["layers"][:, :, -1], patches.mean(2))
     assert_close(actual["spread"], patches.std(2, correction=0))
-    assert F.cosine_similarity(half["pooled"], actual["pooled"]).min() > 0.999
+    assert F.cosine_similarity(bfloat16_features["pooled"], actual["pooled"]).min() > 0.999
 
 
 @pytest.mark.parametrize("name", [*TIMM_NAMES[:-1], *OPEN_CLIP_CHANGES])
@@ -188,7 +190,7 @@ def test_a_local_siglip_without_a_tokenizer_names_the_files(tiny_siglip, dataset
     assert f"{tmp_path / 'siglip'} needs the files tokenizer.json" in message
 
 
-def test_siglip_serves_zeroshot_and_best_from_one_view(tiny_siglip, dataset_directory, folders):
+def test_siglip_supports_zeroshot_and_best_with_one_view(tiny_siglip, dataset_directory, folders):
     (extracted,) = czsl_cache.extract(dataset_directory, [tiny_siglip])
     assert extracted["features"] == ["aspect/grid", "aspect/layers", "aspect/pooled", "aspect/spread"]
     assert czsl_cache.read_features(dataset_directory, tiny_siglip)["features"].shape[1:] == (32,)

@@ -231,13 +231,13 @@ def import_embeddings(cli, data, embeddings):
 def test_corrected_import_replaces_wrong_rows(cli, dataset_copy, folders, wrong_value, has_shared_keys):
     shutil.rmtree(dataset_copy / "images")
     expected = np.random.default_rng(0).normal(size=(96, 8)).astype(np.float16)
-    wrong = np.where(np.arange(96)[:, None] % 4, expected, wrong_value)
+    incorrect_features = np.where(np.arange(96)[:, None] % 4, expected, wrong_value)
     if has_shared_keys:
-        keys = np.array([compute_content_key(row.tobytes()) for row in wrong], "S32")
+        keys = np.array([compute_content_key(row.tobytes()) for row in incorrect_features], "S32")
         image_index = manifest.ImageIndex(keys, [None] * 96, [""] * 96, {})
         manifest.update_manifest(folders.cache, load_dataset(dataset_copy, folders.data), image_index)
     else:
-        import_embeddings(cli, dataset_copy / "labels.csv", wrong)
+        import_embeddings(cli, dataset_copy / "labels.csv", incorrect_features)
     import_embeddings(cli, dataset_copy / "labels.csv", expected)
     assert np.array_equal(czsl_cache.read_features(dataset_copy, "custom")["features"], expected)
 

@@ -123,13 +123,13 @@ def test_wrong_counts_and_absent_images_are_refused(cli, archive_directory, fold
 
 @pytest.mark.parametrize("suffix", [".zip", ".tgz"])
 @pytest.mark.parametrize("entry", ["../../../escaped", "..\\..\\..\\escaped", "{}/escaped"])
-def test_an_archive_that_escapes_is_refused(cli, archive_directory, tmp_path, suffix, entry):
+def test_path_traversal_in_an_archive_is_refused(cli, archive_directory, tmp_path, suffix, entry):
     archive = write_archive(tmp_path / f"bad{suffix}", {entry.format(tmp_path): b"x"})
     assert "refused" in cli.get_refusal("data", "get", "cgqa", "--archive", archive)
     assert not list(tmp_path.rglob("*escaped"))
 
 
-def test_links_and_labels_that_escape_are_refused(cli, archive_directory, tmp_path):
+def test_path_traversal_in_links_and_labels_is_refused(cli, archive_directory, tmp_path):
     with tarfile.open(tmp_path / "link.tar", "w") as archive:
         member = tarfile.TarInfo("images")
         member.type = tarfile.SYMTYPE
@@ -282,8 +282,8 @@ def pack_mit_states(path, file_names, label_names):
 
 def test_get_finds_names_that_windows_changed(cli, archive_directory, folders, tmp_path):
     label_names = ["?url=1.jpg", "C:%5C*.jpg", "a?.jpg", "a_.jpg"]
-    collided = pack_mit_states(tmp_path / "collided.zip", ["_url=1.jpg", "C_%5C_.jpg", "a_.jpg"], label_names)
-    assert "lack 1 of" in cli.get_refusal("data", "get", "mitstates", "--archive", collided)
+    colliding_archive = pack_mit_states(tmp_path / "collided.zip", ["_url=1.jpg", "C_%5C_.jpg", "a_.jpg"], label_names)
+    assert "lack 1 of" in cli.get_refusal("data", "get", "mitstates", "--archive", colliding_archive)
     archive = pack_mit_states(tmp_path / "mit.zip", ["_url=1.jpg", "C_%5C_.jpg", "a?.jpg", "a_.jpg"], label_names)
     cli("data", "get", "mitstates", "--archive", archive)
     dataset = load_dataset("mitstates", folders.data)

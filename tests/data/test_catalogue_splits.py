@@ -76,10 +76,10 @@ def test_rows_keep_their_splits_when_rows_are_added_and_cells_are_cleared(tmp_pa
         return make_stable_split(tmp_path, dataset, dataset.images.astype("S32"), 0).split
 
     dataset = create_catalogue(0)
-    earlier = split_rows(dataset.select_rows(np.arange(2400)))
+    initial_split = split_rows(dataset.select_rows(np.arange(2400)))
     blank_column = replace(dataset.columns[2], targets=np.full_like(dataset.columns[2].targets, UNKNOWN))
-    for later in (dataset, replace(dataset, named_columns=(*dataset.columns[:2], blank_column))):
-        assert (split_rows(later)[:2400] == earlier).all()
+    for extended_split in (dataset, replace(dataset, named_columns=(*dataset.columns[:2], blank_column))):
+        assert (split_rows(extended_split)[:2400] == initial_split).all()
 
 
 @pytest.fixture

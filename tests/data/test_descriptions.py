@@ -114,7 +114,7 @@ def test_table_formats_give_the_same_labels(cli, photos, form):
 
 
 @pytest.mark.parametrize("form", ["csv", "gzip", "xlsx", "parquet"])
-def test_a_refused_table_prints_a_command_that_fits(cli, photos, monkeypatch, form):
+def test_refused_table_prints_a_valid_command(cli, photos, monkeypatch, form):
     name = WRITERS[form]()
     Path(name).rename(name := f"our $(new) {name}")
     command = shlex.split(cli.get_refusal("data", "check", name).strip().splitlines()[-1])
@@ -123,7 +123,7 @@ def test_a_refused_table_prints_a_command_that_fits(cli, photos, monkeypatch, fo
     assert [row[:3] for row in list_labels(".")] == [row[:3] for row in EXPECTED]
 
 
-def test_a_labels_csv_with_blank_cells_prints_a_command_that_fits(cli, dataset_copy):
+def test_labels_csv_with_blank_cells_prints_a_valid_command(cli, dataset_copy):
     rows = read_rows(dataset_copy / "labels.csv")
     write_rows(dataset_copy / "labels.csv", [rows[0] | {"attr": ""}, *rows[1:]])
     cli(*shlex.split(cli.get_refusal("data", "check", dataset_copy).strip().splitlines()[-1])[1:])

@@ -192,7 +192,7 @@ def test_coarse_group_column_is_refused_and_group_option_reaches_the_folds(cli, 
         assert_in_the_same_split(split, np.arange(800) // 2)
 
 
-def test_near_duplicates_stay_together_with_and_without_image_files(cli, dataset_copy, tiny_backbone, folders):
+def test_near_duplicates_share_a_split_with_and_without_image_files(cli, dataset_copy, tiny_backbone, folders):
     rows = remove_split_column(read_rows(dataset_copy / "labels.csv"))
     for row in rows[:96]:
         image = Image.open(dataset_copy / row["image"]).resize((256, 224))
@@ -327,7 +327,7 @@ def test_new_row_of_a_held_out_pair_in_a_training_group_is_omitted(cli, capsys):
     assert "Leaving out 1 images of held-out pairs" in capsys.readouterr().err
 
 
-def test_recorded_split_follows_a_moved_table_and_applies_to_data_split(cli, folders):
+def test_recorded_split_applies_to_a_moved_table_and_to_data_split(cli, folders):
     rows = create_rows(300)
     first, _ = import_rows(cli, rows[:200])
     second, _ = import_rows(cli, rows)

@@ -88,7 +88,7 @@ def test_shares_of_a_grid_equal_its_variance_components():
 
 
 @pytest.mark.parametrize("trial_count", [1, 2, 5, 8, 20, 60])
-def test_noise_gets_a_share_in_few_sweeps(trial_count):
+def test_variance_shares_have_a_low_false_positive_rate(trial_count):
     rng = np.random.default_rng(0)
     false_positive_count = 0
     for _ in range(60):
@@ -97,7 +97,7 @@ def test_noise_gets_a_share_in_few_sweeps(trial_count):
     assert false_positive_count <= (6 if trial_count > 8 else 0)
 
 
-def test_settings_that_vary_together_get_no_share():
+def test_confounded_settings_have_no_variance_share():
     levels = [0, 1] * 10
     assert get_variance_shares(np.array(levels, float), a=levels, b=levels) == {"a": None, "b": None}
 

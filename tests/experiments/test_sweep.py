@@ -17,20 +17,21 @@ from czsl_cache.heads.registry import get_builtin_heads
 from czsl_cache.training.step import TrainStep
 
 # Logs each trial that ends, and with `hang` stops in the middle of the worker's second trial.
-LOGGED = """
+LOG_TRIALS = """
 import time
 from czsl_cache.experiments.sweep import SweepRunner
-trial, done = SweepRunner._run_trial, []
-def logged(self, one, number):
-    value = trial(self, one, number)
-    if {hang} and done:
+run_trial = SweepRunner._run_trial
+completed = []
+def run_and_log_trial(self, trial, number):
+    value = run_trial(self, trial, number)
+    if {hang} and completed:
         open({log!r} + ".hung", "w").close()
         time.sleep(120)
-    done.append(number)
+    completed.append(number)
     with open({log!r}, "a") as file:
         print(number, file=file)
     return value
-SweepRunner._run_trial = logged
+SweepRunner._run_trial = run_and_log_trial
 """
 
 
@@ -52,7 +53,9 @@ def write_sweep(text):
 
 
 @pytest.mark.parametrize("head", sorted(get_builtin_heads()))
-def test_each_head_sweeps_with_no_file_and_its_winner_is_reproduced(cached_cli, dataset_directory, tiny_backbone, head):
+def test_each_head_sweeps_its_default_space_and_its_best_trial_is_reproduced(
+    cached_cli, dataset_directory, tiny_backbone, head
+):
     options = [
         "--head",
         head,
@@ -64,8 +67,8 @@ def test_each_head_sweeps_with_no_file_and_its_winner_is_reproduced(cached_cli, 
     result = cached_cli.run_json("sweep", *options, *format_set_options(FAST_SETTINGS[head]), "--trials", 3)
     assert len({json.dumps(trial["settings"]) for trial in result["trials"]}) == 3
     assert result["best"]["value"] == max(trial["value"] for trial in result["trials"])
-    again = cached_cli.run_json("train", "--config", result["recipe"])
-    assert again["val"]["closed"]["auc"] == result["best"]["value"] and again["test"] == result["winner"]["test"]
+    rerun = cached_cli.run_json("train", "--config", result["recipe"])
+    assert rerun["val"]["closed"]["auc"] == result["best"]["value"] and rerun["test"] == result["winner"]["test"]
     assert len(cached_cli.run_json("runs", result["sweep"])) == 1
 
 
@@ -79,13 +82,13 @@ def test_the_ulao_search_file_runs(cli, dataset_directory, tiny_backbone):
     assert trials[1]["settings"].keys() == tomllib.loads(path.read_text())["space"].keys()
 
 
-def test_a_grid_runs_each_point_once_and_survives_failures(cached_cli, sweep, monkeypatch):
+def test_grid_runs_each_point_once_and_continues_after_failures(cached_cli, sweep, monkeypatch):
     fit = trial_module.fit_model
 
-    def fit_or_fail(model, *rest, **options):
+    def fit_or_fail(model, *arguments, **options):
         if model.head.settings.lr == 0.02:
             raise MemoryError("no room")
-        return fit(model, *rest, **options)
+        return fit(model, *arguments, **options)
 
     monkeypatch.setattr(trial_module, "fit_model", fit_or_fail)
     grid = write_sweep('mode = "grid"\nseeds = [0, 1]\n[space]\nlr = [0.01, 0.02]\nword_dropout = [0.0, 0.1]')
@@ -96,23 +99,25 @@ def test_a_grid_runs_each_point_once_and_survives_failures(cached_cli, sweep, mo
 
 
 @pytest.mark.parametrize("exception", [optuna.TrialPruned, MemoryError])
-def test_a_trial_that_is_cut_short_frees_its_model_at_once(cached_cli, sweep, monkeypatch, request, exception):
+def test_pruned_or_failed_trial_frees_its_model_without_garbage_collection(
+    cached_cli, sweep, monkeypatch, request, exception
+):
     heads = weakref.WeakSet()
-    alive = []
+    live_head_counts = []
 
-    def interrupt_fit(model, *rest, **options):
+    def interrupt_fit(model, *arguments, **options):
         heads.add(model.head)
-        alive.append(len(heads))
+        live_head_counts.append(len(heads))
         raise exception
 
     monkeypatch.setattr(trial_module, "fit_model", interrupt_fit)
     request.addfinalizer(gc.enable)
     gc.disable()
     cached_cli(*sweep, "--head", "csp", "--trials", 3, status=1)
-    assert alive == [1, 1, 1]
+    assert live_head_counts == [1, 1, 1]
 
 
-def test_a_search_prunes_and_a_larger_budget_goes_on(cached_cli, sweep):
+def test_search_prunes_trials_and_resumes_with_a_larger_budget(cached_cli, sweep):
     search = write_sweep("[space]\nlr = { low = 1e-5, high = 1e-1, log = true }\nmin_steps = { low = 1, high = 4 }")
     first = cached_cli.run_json(*sweep, search, "--set", "epochs=3", "--trials", 2, "--no-test")
     second = cached_cli.run_json(*sweep, search, "--set", "epochs=3", "--trials", 14)
@@ -147,12 +152,12 @@ def test_the_best_recipe_names_its_store(cached_cli, sweep):
     assert tomllib.loads(Path(result["recipe"]).read_text())["store"] == record["cache"]["id"]
 
 
-def test_other_folds_make_another_study(cached_cli, sweep, monkeypatch):
+def test_different_folds_create_a_new_study(cached_cli, sweep, monkeypatch):
     arguments = [*sweep, "--head", "csp", "--folds", 2, "--trials", 1]
     make_folds = sweep_module.make_grouped_folds
     study = cached_cli.run_json(*arguments)["study"]
     assert cached_cli.run_json(*arguments)["study"] == study
-    monkeypatch.setattr(sweep_module, "make_grouped_folds", lambda *given: make_folds(*given[:-1], 3)[:2])
+    monkeypatch.setattr(sweep_module, "make_grouped_folds", lambda *values: make_folds(*values[:-1], 3)[:2])
     assert cached_cli.run_json(*arguments)["study"] != study
 
 
@@ -178,7 +183,7 @@ def test_folds_never_read_a_test_row(cached_cli, sweep, monkeypatch):
         ("folds = 40", "too few pairs"),
     ],
 )
-def test_a_bad_sweep_is_refused_before_any_trial(cached_cli, sweep, text, message):
+def test_invalid_sweep_is_refused_before_any_trial(cached_cli, sweep, text, message):
     assert message in cached_cli.get_refusal(*sweep, write_sweep(text))
 
 
@@ -186,11 +191,11 @@ def test_a_bad_sweep_is_refused_before_any_trial(cached_cli, sweep, text, messag
 def test_sweep_resumes_after_interrupt(cached_cli, sweep, tmp_path, signal_number):
     arguments = [*sweep, write_sweep("heartbeat = 1\ntrials = 4\nprune = false")]
     log = str(tmp_path / "log")
-    worker = start_process(*arguments, prelude=LOGGED.format(log=log, hang=True))
+    worker = start_process(*arguments, prelude=LOG_TRIALS.format(log=log, hang=True))
     wait_until(Path(log + ".hung").exists)
     os.kill(worker.pid, signal_number)
     assert join_process(worker) != 0
-    assert join_process(start_process(*arguments, prelude=LOGGED.format(log=log, hang=False))) == 0
+    assert join_process(start_process(*arguments, prelude=LOG_TRIALS.format(log=log, hang=False))) == 0
     assert sorted(Path(log).read_text().split()) == list("0123")
 
 
@@ -211,14 +216,14 @@ def test_workers_share_a_study_and_one_is_killed(cached_cli, sweep, tmp_path, st
         for n in range(3)
     ]
     log = str(tmp_path / "log")
-    killed_worker = start_process(*arguments, *storage_options[0], prelude=LOGGED.format(log=log, hang=True))
+    killed_worker = start_process(*arguments, *storage_options[0], prelude=LOG_TRIALS.format(log=log, hang=True))
     wait_until(Path(log + ".hung").exists)
-    others = [
-        start_process(*arguments, *options, prelude=LOGGED.format(log=log, hang=False))
+    other_workers = [
+        start_process(*arguments, *options, prelude=LOG_TRIALS.format(log=log, hang=False))
         for options in storage_options[1:]
     ]
     killed_worker.kill()
-    assert list(map(join_process, others)) == [0, 0]
+    assert list(map(join_process, other_workers)) == [0, 0]
 
     assert sorted(map(int, Path(log).read_text().split())) == list(range(12))
     document = json.loads((tmp_path / "machine-1/sweep.json").read_text())
@@ -226,8 +231,8 @@ def test_workers_share_a_study_and_one_is_killed(cached_cli, sweep, tmp_path, st
     assert len(list(tmp_path.glob("machine-*/trial-*"))) == 1
     url = url if shared else f"sqlite:///{tmp_path}/machine-1/study.db"
     study = optuna.load_study(study_name=document["study"], storage=url)
-    killed, again = (trial for trial in study.trials if trial.user_attrs.get("job") == 1)
-    assert killed.user_attrs["settings"] == again.user_attrs["settings"]
+    killed_trial, retried_trial = (trial for trial in study.trials if trial.user_attrs.get("job") == 1)
+    assert killed_trial.user_attrs["settings"] == retried_trial.user_attrs["settings"]
 
 
 @pytest.fixture

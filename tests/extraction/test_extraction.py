@@ -262,9 +262,9 @@ def test_a_moved_file_is_hashed_but_not_decoded(cli, arguments, dataset_copy, co
 
 def test_new_files_get_only_the_features_that_their_content_lacks(cli, arguments, dataset_copy, assert_features_match):
     rows = read_rows(dataset_copy / "labels.csv")
-    half = shutil.copytree(dataset_copy, "half")
-    write_rows(Path(half, "labels.csv"), rows[::2])
-    cli("extract", "--data", half, *arguments[3:-1], "crop/pooled")
+    subset_directory = shutil.copytree(dataset_copy, "half")
+    write_rows(Path(subset_directory, "labels.csv"), rows[::2])
+    cli("extract", "--data", subset_directory, *arguments[3:-1], "crop/pooled")
     shutil.copyfile(dataset_copy / rows[1]["image"], dataset_copy / "copy.png")
     write_rows(dataset_copy / "labels.csv", [*rows, rows[1] | {"image": "copy.png"}, rows[3] | {"attr": "green"}])
     assert cli.run_json(*arguments)[0]["encoded"] == 96
@@ -284,9 +284,11 @@ def test_a_moved_dataset_needs_no_free_space(cli, arguments, dataset_copy, monke
 def test_signatures_and_features_do_not_depend_on_what_is_extracted_with_them(
     run_pipeline, backbone, unsplit_photos, folders, tmp_path
 ):
-    [alone] = run_pipeline([(backbone, [POOLED])], cache_directory=tmp_path / "alone", record=False)
-    together, _ = run_pipeline([(backbone, [POOLED]), (load_backbone("resnet18"), [POOLED])])
-    torch.testing.assert_close(*(read_store_features(r, POOLED) for r in (together, alone)), rtol=1e-3, atol=1e-5)
+    [separate_result] = run_pipeline([(backbone, [POOLED])], cache_directory=tmp_path / "separate", record=False)
+    joint_result, _ = run_pipeline([(backbone, [POOLED]), (load_backbone("resnet18"), [POOLED])])
+    torch.testing.assert_close(
+        *(read_store_features(r, POOLED) for r in (joint_result, separate_result)), rtol=1e-3, atol=1e-5
+    )
     dataset = load_dataset(unsplit_photos, folders.data)
     keys = manifest.index_images(folders.cache, dataset).keys
     expected = load_signatures(tmp_path / "empty", dataset, keys)
@@ -294,7 +296,7 @@ def test_signatures_and_features_do_not_depend_on_what_is_extracted_with_them(
     assert np.array_equal(load_signatures(folders.cache, dataset, keys), expected)
 
 
-def test_a_rank_keeps_what_another_has_recorded_meanwhile(cli, arguments, dataset_copy, count_passes, monkeypatch):
+def test_rank_preserves_concurrent_manifest_updates(cli, arguments, dataset_copy, count_passes, monkeypatch):
     for name in ("000", "001"):
         (dataset_copy / f"images/{name}.png").write_bytes(name.encode())
     scan_images = pipeline.scan_images

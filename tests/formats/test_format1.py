@@ -60,7 +60,7 @@ def test_the_cache_verifies_and_extract_encodes_nothing(cli):
     assert czsl_cache.read_features("toy", "open_clip:local-dir:clip")["features"].shape == (96, 16)
 
 
-def test_the_cache_serves_training_without_the_images(cli):
+def test_training_reads_the_cache_without_the_images(cli):
     shutil.rmtree("toy/images")
     case = EXPECTED["train"]["zeroshot"]
     assert_matches(get_metrics(cli.run_json(*case["arguments"])), get_metrics(case["output"]))

@@ -66,7 +66,7 @@ def test_eval_score_and_predict_agree_with_training(
 
 
 @pytest.mark.parametrize("name", TRAINED)
-def test_the_seed_decides_the_weights(name, get_trained_run, cached_folders, dataset_directory, get_backbone, tmp_path):
+def test_seed_determines_the_weights(name, get_trained_run, cached_folders, dataset_directory, get_backbone, tmp_path):
     def read_weights_digest(directory):
         return compute_tensors_digest(read_tensors(directory / "weights.safetensors")[0])
 
@@ -92,9 +92,7 @@ def test_the_seed_decides_the_weights(name, get_trained_run, cached_folders, dat
 
 
 @pytest.mark.parametrize("name, settings", VARIANTS)
-def test_steps_lower_the_loss_without_waiting_for_the_device(
-    name, settings, cached_folders, dataset_directory, get_backbone
-):
+def test_steps_reduce_the_loss_without_synchronization(name, settings, cached_folders, dataset_directory, get_backbone):
     model, batch = create_model_and_batch(
         name, dataset_directory, get_backbone(name), cached_folders, lr=3e-3, **settings
     )
@@ -110,7 +108,7 @@ def test_steps_lower_the_loss_without_waiting_for_the_device(
 
 
 @pytest.mark.parametrize("name, reference_class", [("scd", torch.optim.Adam), ("best", torch.optim.AdamW)])
-def test_the_optimiser_is_torchs(name, reference_class, cached_folders, dataset_directory, get_backbone):
+def test_optimizer_matches_torch(name, reference_class, cached_folders, dataset_directory, get_backbone):
     model, _ = create_model_and_batch(name, dataset_directory, get_backbone(name), cached_folders, weight_decay=0.1)
     head = model.head
     copies = copy.deepcopy(list(head.parameters()))
@@ -118,8 +116,8 @@ def test_the_optimiser_is_torchs(name, reference_class, cached_folders, dataset_
     reference = reference_class(copies, head.settings.lr / 2, weight_decay=0.1)
     optimizer.scale_learning_rates(0.5)
     for _ in range(3):
-        for parameter, twin in zip(head.parameters(), copies, strict=True):
-            twin.grad = (gradient := torch.randn_like(twin)).clone()
+        for parameter, parameter_copy in zip(head.parameters(), copies, strict=True):
+            parameter_copy.grad = (gradient := torch.randn_like(parameter_copy)).clone()
             parameter.grad = gradient
         optimizer.step()
         reference.step()
@@ -130,20 +128,24 @@ def test_the_optimiser_is_torchs(name, reference_class, cached_folders, dataset_
 def test_an_averaging_run_keeps_the_mean_of_its_steps(
     last_epoch, cached_folders, dataset_directory, tiny_backbone, monkeypatch
 ):
-    visited = []
+    step_weights = []
     step = Adam.step
-    paths = []
-    monkeypatch.setattr(Adam, "step", lambda self: (step(self), visited.append(head.hidden.weight.detach().clone())))
+    trajectories = []
+    monkeypatch.setattr(
+        Adam, "step", lambda self: (step(self), step_weights.append(head.hidden.weight.detach().clone()))
+    )
     for average in (False, True):
         model, dataset = create_test_model(
             "best", dataset_directory, tiny_backbone, cached_folders, lr=0.01, average=average
         )
         head = model.head
         epochs = fit_model(model, dataset, 0, last_epoch=last_epoch)
-        paths.append(torch.stack(visited))
-        visited.clear()
-    assert torch.equal(*paths), "evaluating the mean must not disturb training"
-    torch.testing.assert_close(head.hidden.weight, paths[1][: 4 * (last_epoch or find_best_epoch(epochs))].mean(0))
+        trajectories.append(torch.stack(step_weights))
+        step_weights.clear()
+    assert torch.equal(*trajectories), "evaluating the mean must not disturb training"
+    torch.testing.assert_close(
+        head.hidden.weight, trajectories[1][: 4 * (last_epoch or find_best_epoch(epochs))].mean(0)
+    )
 
 
 @pytest.mark.parametrize("name", HEADS)
@@ -166,7 +168,7 @@ def test_the_feasibility_filter_is_a_mask_chosen_on_val(
     assert cached_cli.run_json("score", "scores.npz") == pytest.approx(result["test"]["open"])
 
 
-def test_feasibility_is_the_likeness_to_words_seen_together(cached_folders, dataset_directory, tiny_backbone):
+def test_feasibility_is_the_cosine_similarity_to_cooccurring_words(cached_folders, dataset_directory, tiny_backbone):
     head, _ = create_head_and_batch("csp", dataset_directory, tiny_backbone, cached_folders)
     attrs, objs = head.word_features()
     seen = [divmod(int(pair), 3) for pair in head.vocabulary.seen]
@@ -178,7 +180,7 @@ def test_feasibility_is_the_likeness_to_words_seen_together(cached_folders, data
         assert value == (np.inf if (a, o) in seen else pytest.approx(cosine_sum.item() / 2, abs=1e-5))
 
 
-def test_the_prior_of_an_unseen_pair_follows_its_words():
+def test_prior_of_an_unseen_pair_depends_on_its_word_counts():
     vocabulary = Vocabulary(list("abc"), list("xyz"), np.arange(1, 8), np.array([900, 90, 100, 90, 9, 10, 9]))
     counts = np.exp(estimate_log_counts(vocabulary))
     assert counts[1:8] == pytest.approx(vocabulary.counts)

@@ -18,7 +18,7 @@ def get_pair_names(result):
     return [(pair["attr"], pair["obj"]) for pair in result["predictions"]]
 
 
-def test_folders_word_probabilities_and_the_bias(run, dataset_copy):
+def test_directory_input_word_probabilities_and_bias(run, dataset_copy):
     (dataset_copy / "images/._000.png").write_bytes(b"a resource fork")
     shutil.copy(dataset_copy / "images/000.png", dataset_copy / "UPPER.PNG")
     predictor = czsl_cache.load_run(run)
@@ -47,7 +47,7 @@ def test_pairs_restrict_the_candidates(cli, run, dataset_directory, text):
     assert sum(pair["probability"] for pair in result["predictions"]) == pytest.approx(1)
 
 
-def test_bad_input_is_named(cli, run, dataset_copy):
+def test_invalid_input_is_named_in_the_error(cli, run, dataset_copy):
     Path("pairs.txt").write_text("red circle\nhexagon\n")
     assert "line 2: hexagon" in cli.get_refusal("predict", run, dataset_copy, "--pairs", "pairs.txt")
     assert "no file or directory" in cli.get_refusal("predict", run, "absent.jpg")
@@ -71,7 +71,7 @@ def test_csv_is_safe_in_a_spreadsheet_and_shows_abstentions(cli, run, dataset_di
 
 
 @pytest.mark.parametrize("head", ["scd", "ulao"])
-def test_a_refit_predicts_with_every_pair_seen_and_leaves_the_metrics_alone(
+def test_refit_treats_every_pair_as_seen_and_does_not_change_the_metrics(
     cached_cli, dataset_directory, get_trained_run, head
 ):
     result = cached_cli.run_json("train", "--head", head, *format_set_options(FAST_SETTINGS[head]), "--refit")
@@ -81,7 +81,7 @@ def test_a_refit_predicts_with_every_pair_seen_and_leaves_the_metrics_alone(
     assert all(pair["seen"] for pair in prediction["predictions"])
 
 
-def test_a_run_keeps_its_meaning_when_the_labels_change(cli, dataset_copy, tiny_backbone):
+def test_run_keeps_its_vocabulary_when_the_labels_change(cli, dataset_copy, tiny_backbone):
     cli("extract", "--data", dataset_copy, "--backbone", tiny_backbone)
     result = cli.run_json("train", "--head", "zeroshot")
     write_rows(dataset_copy / "labels.csv", read_rows(dataset_copy / "labels.csv")[:30])

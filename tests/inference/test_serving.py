@@ -166,7 +166,7 @@ def test_a_pickle_refuses_a_replaced_run(run, get_trained_run, paths, tmp_path):
         pickle.loads(content).predict(paths[0])
 
 
-def test_the_iterator_consumes_an_endless_input_lazily(run, paths):
+def test_iterator_consumes_an_infinite_input_lazily(run, paths):
     predictor = czsl_cache.load_run(run, device="cpu")  # A GPU's batches are larger.
     content = paths[0].read_bytes()
     counter = count()
@@ -259,8 +259,8 @@ def test_other_backbone_weights_are_refused(run, tiny_backbone, tmp_path):
 
 def test_a_novel_image_gets_tags_only_on_request(cli, run, paths):
     shutil.copy(paths[0], "a.png")
-    (familiar,) = cli.run_json("predict", run, "a.png")
-    assert not familiar["novel"] and all(familiar["columns"].values())
+    (in_distribution,) = cli.run_json("predict", run, "a.png")
+    assert not in_distribution["novel"] and all(in_distribution["columns"].values())
     model = TagModel.read(Run.read(Path(run)))
     run = Path(shutil.copytree(run, "sensitive"))
     replace(model, novelty=model.novelty._replace(scale=np.array(1e4))).write(Run.read(run))
@@ -271,7 +271,7 @@ def test_a_novel_image_gets_tags_only_on_request(cli, run, paths):
     assert "--tag-novel" in cli("predict", run, "a.png", "--out", "out.csv").err
     assert [row["note"] for row in read_rows("out.csv")] == ["unlike the training images"]
     (tagged,) = cli.run_json("predict", run, "a.png", "--tag-novel")
-    assert tagged == familiar | {"novel": True}
+    assert tagged == in_distribution | {"novel": True}
 
 
 @pytest.fixture
@@ -310,13 +310,15 @@ def test_json_and_csv_have_every_label_column(cli, catalogue_run, paths):
 
 def test_a_target_precision_only_removes_tags(cli, run, paths):
     unfiltered = cli.run_json("predict", run, *paths)
-    loose, strict = (cli("predict", run, *paths, "--json", "--target-precision", value) for value in (0.01, 0.999))
-    for result, expected in zip(json.loads(loose.out), unfiltered, strict=True):
+    low_target_output, high_target_output = (
+        cli("predict", run, *paths, "--json", "--target-precision", value) for value in (0.01, 0.999)
+    )
+    for result, expected in zip(json.loads(low_target_output.out), unfiltered, strict=True):
         assert result["predictions"] in ([], expected["predictions"][:1])
         assert all(tags in ([], expected["columns"][name]) for name, tags in result["columns"].items())
-    assert any(any(result["columns"].values()) for result in json.loads(loose.out))
-    assert not any(r["predictions"] or any(r["columns"].values()) for r in json.loads(strict.out))
-    assert "so they get no tags: obj, attr" in strict.err
+    assert any(any(result["columns"].values()) for result in json.loads(low_target_output.out))
+    assert not any(r["predictions"] or any(r["columns"].values()) for r in json.loads(high_target_output.out))
+    assert "so they get no tags: obj, attr" in high_target_output.err
     assert "below 1" in cli.get_refusal("predict", run, paths[0], "--target-precision", 90)
 
 
@@ -338,13 +340,13 @@ def test_new_words_are_marked_and_keep_the_ratios_of_known_pairs(get_trained_run
     )
     assert {(p["attr"], p["obj"]): p["new_words"] for p in result["predictions"] if "new_words" in p} == new
     assert sum(get_probabilities([result])) == pytest.approx(1)
-    kept = np.array([pair["probability"] for pair in result["predictions"] if "new_words" not in pair])
-    assert kept / kept.sum() == pytest.approx(get_probabilities([expected]), rel=1e-3)
+    known_probabilities = np.array([pair["probability"] for pair in result["predictions"] if "new_words" not in pair])
+    assert known_probabilities / known_probabilities.sum() == pytest.approx(get_probabilities([expected]), rel=1e-3)
     (result,) = predictor.predict(paths[0], pairs=[("purple", "star")], tag_novel=True)
     assert result["columns"]["attr"] == [{"label": "purple", "probability": 1, "new_word": True}]
 
 
-def test_a_new_word_wins_on_the_images_that_match_its_prompt(predictor, paths, monkeypatch):
+def test_new_word_ranks_first_on_the_images_that_match_its_prompt(predictor, paths, monkeypatch):
     embeddings = predictor.embed_images([paths[0], paths[-1]])
     direction = embeddings[0] - embeddings[1]
 

@@ -92,7 +92,7 @@ def test_an_empty_graph_is_rejected(accelerator, create_model, monkeypatch, mess
     assert "continues eagerly: a replay and an eager step differ in the loss" in messages.text
 
 
-def test_a_graph_that_freezes_a_python_value_is_rejected(accelerator, create_model, messages):
+def test_graph_that_captures_a_python_value_as_a_constant_is_rejected(accelerator, create_model, messages):
     model, dataset = create_model("csp", accelerator, min_steps=8)
     compute_loss = model.head.loss
     call_numbers = iter(range(1, 100))

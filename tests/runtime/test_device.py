@@ -24,7 +24,7 @@ def test_an_invalid_device_name_gets_examples(cli, dataset_directory, name):
 
 
 @pytest.mark.parametrize("rank, world_size", [("2", "2"), ("-1", "2"), ("0", "0"), ("", "2"), ("1", "")])
-def test_a_rank_outside_the_world_is_refused(cli, dataset_directory, tiny_backbone, monkeypatch, rank, world_size):
+def test_invalid_rank_or_world_size_is_refused(cli, dataset_directory, tiny_backbone, monkeypatch, rank, world_size):
     monkeypatch.setenv("RANK", rank)
     monkeypatch.setenv("WORLD_SIZE", world_size)
     assert f"RANK is '{rank}'" in cli.get_refusal("extract", "--data", dataset_directory, "--backbone", tiny_backbone)

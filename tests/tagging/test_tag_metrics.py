@@ -38,7 +38,7 @@ def test_a_column_without_labels_on_val_supports_no_precision():
     assert find_threshold(bounds, 0.01) == UNREACHABLE
 
 
-def test_thresholds_reach_their_precision_although_errors_come_in_groups():
+def test_thresholds_reach_their_precision_with_correlated_errors():
     rng = np.random.default_rng(0)
     groups = np.repeat(np.arange(300), 6)
     precisions = []

@@ -90,13 +90,13 @@ def test_a_step_on_all_columns_does_not_synchronise(catalogue, tiny_backbone, ca
     assert all(step.optimizer.state[f"square.{name}"].any() for name, _ in model.head.named_parameters())
 
 
-def test_train_reports_the_tags_that_the_stored_run_delivers(run, restored):
+def test_train_reports_the_tags_that_the_stored_run_predicts(run, restored):
     head, dataset, load_features = restored
     rows = dataset.get_all_rows(TEST)
     reported = run.result["tags"]["test"]
     scores = TagScorer.create(head, run, head.vocabulary.candidates(), None)(load_features(rows))
     masks = TagSelector.create(run).select_tags([x.numpy() for x in scores.columns], scores.novelty.numpy())
-    is_whole = np.ones(len(rows), bool)
+    is_exact_match = np.ones(len(rows), bool)
     assert list(reported["columns"]) == ["Shape", "Colour", "Finish", "Tone"]
     for column, mask in zip(dataset.columns, masks, strict=True):
         tags = [[column.values[i] for i in np.flatnonzero(row)] for row in mask]
@@ -104,8 +104,8 @@ def test_train_reports_the_tags_that_the_stored_run_delivers(run, restored):
         is_exact = np.array([values == column.get_labels(row) for values, row in zip(tags, rows, strict=True)])
         assert reported["columns"][column.name]["accuracy"] == pytest.approx(100 * is_exact[is_known].mean())
         assert (max(map(len, tags)) > 1) == column.is_multi_label
-        is_whole &= is_exact | ~is_known
-    assert reported["accuracy"] == pytest.approx(100 * is_whole.mean())
+        is_exact_match &= is_exact | ~is_known
+    assert reported["accuracy"] == pytest.approx(100 * is_exact_match.mean())
     assert reported["columns"]["Finish"]["f1"] > 70 and reported["columns"]["Tone"]["accuracy"] > 70
     assert reported["columns"]["Tone"]["at_precision"]["95"] == {"coverage": 0, "precision": None}  # Val has 24 images.
 
@@ -173,7 +173,9 @@ def test_a_table_without_any_pair_is_refused(tmp_path, dataset_directory, tiny_b
         czsl_cache.train("best", data, tiny_backbone, folders=catalogue_folders)
 
 
-def test_the_terminal_leads_with_the_mean_tags_of_the_seeds(cli, catalogue, tiny_backbone, catalogue_folders):
+def test_terminal_output_starts_with_the_mean_tag_metrics_of_the_seeds(
+    cli, catalogue, tiny_backbone, catalogue_folders
+):
     options = ["--data", catalogue, "--backbone", tiny_backbone, "--cache-dir", catalogue_folders.cache]
     arguments = ["train", *options, *format_set_options(FAST_SETTINGS["best"]), "--seeds", "0,1", "--resume"]
     result = cli.run_json(*arguments, "--no-test")
@@ -207,8 +209,10 @@ def test_novelty_flags_another_distribution_and_few_new_images(restored, train_c
     dataset = replace(dataset, split=np.repeat([TRAIN, VAL], [train_count, val_count]), groups=None)
     model = fit_novelty_model(head, dataset, lambda rows: dict.fromkeys(head.inputs(head.settings), features[rows]))
     score_novelty = create_novelty_scorer(model, CPU)
-    familiar, foreign = ((score_novelty(sample_features(2000, x)) > 1).float().mean() for x in basis)
-    assert familiar <= 0.015 and foreign > 0.95
+    in_distribution_rate, out_of_distribution_rate = (
+        (score_novelty(sample_features(2000, x)) > 1).float().mean() for x in basis
+    )
+    assert in_distribution_rate <= 0.015 and out_of_distribution_rate > 0.95
 
 
 def test_the_report_has_curves_value_tables_and_file_names(run, catalogue_folders, tmp_path):

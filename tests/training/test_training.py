@@ -27,11 +27,11 @@ from czsl_cache.training import loop
 from czsl_cache.training.step import TrainStep
 loop.CHECKPOINT_SECONDS = {interval}
 step = TrainStep.__call__
-def counted(self, batch):
+def signal_and_step(self, batch):
     if self.step_count == {index}:
         os.kill(os.getpid(), {signal})
     step(self, batch)
-TrainStep.__call__ = counted
+TrainStep.__call__ = signal_and_step
 """
 
 
@@ -57,19 +57,19 @@ def read_weights_digest(run_directory, name="weights"):
     return compute_tensors_digest(read_tensors(Path(run_directory, f"{name}.safetensors"))[0])
 
 
-def test_a_run_holds_all_that_repeats_it(cached_cli, train):
+def test_recorded_recipe_reproduces_the_run(cached_cli, train):
     result = cached_cli.run_json(*train, "--set", "epochs=4", "--set", "lr=1e-2")
     saved = read_record(result["run"])
     aucs = [epoch["val"]["auc"] for epoch in saved["epochs"]]
     assert (result["epoch"], result["val"]["closed"]["auc"]) == (1 + np.argmax(aucs), max(aucs))
     assert saved["settings"]["lr"] == 1e-2 and saved["versions"]["torch"] and saved["cache"]["identity"]["weights"]
-    again = cached_cli.run_json("train", "--config", Path(result["run"], "recipe.toml"))
-    assert again["run"] == result["run"] + "-2" and read_weights_digest(again["run"]) == read_weights_digest(
+    rerun = cached_cli.run_json("train", "--config", Path(result["run"], "recipe.toml"))
+    assert rerun["run"] == result["run"] + "-2" and read_weights_digest(rerun["run"]) == read_weights_digest(
         result["run"]
     )
 
 
-def test_test_images_play_no_part_in_training(cli, dataset_copy, tiny_backbone):
+def test_training_does_not_depend_on_test_images(cli, dataset_copy, tiny_backbone):
     cli("extract", "--data", dataset_copy, "--backbone", tiny_backbone)
     options = ["--no-test", "--set", "feasibility=true", *format_set_options(FAST_SETTINGS["best"])]
     first = cli.run_json("train", "--data", dataset_copy, *options)
@@ -103,13 +103,13 @@ def test_test_images_play_no_part_in_training(cli, dataset_copy, tiny_backbone):
         (["--set", "tokens=tokens"], "--for crop/tokens"),
     ],
 )
-def test_a_wrong_call_gets_one_message(cached_cli, train, arguments, message):
+def test_invalid_argument_is_refused_with_a_message(cached_cli, train, arguments, message):
     if arguments[0] in ("--head", "--data", "--backbone"):
         del train[(index := train.index(arguments[0])) : index + 2]
     assert message in cached_cli.get_refusal(*train, *arguments)
 
 
-def test_settings_come_from_defaults_then_the_recipe_then_the_command_line(cached_cli):
+def test_options_override_the_recipe_and_the_recipe_overrides_defaults(cached_cli):
     Path("recipe.toml").write_text('head = "csp"\nseed = 3\nepochs = 1\n[settings]\nlr = 0.1\nmin_steps = 9\n')
     saved = read_record(cached_cli.run_json("train", "--config", "recipe.toml", "--set", "min_steps=1")["run"])
     assert saved["seed"] == 3
@@ -125,29 +125,29 @@ def test_a_loss_that_is_not_finite_stops_the_run(cached_cli, train):
     "index, signal_number, interval, kept_count",
     [(1, signal.SIGKILL, 0, 0), (9, signal.SIGKILL, 0, 2), (13, signal.SIGKILL, 1e9, 1), (6, signal.SIGINT, 0, 1)],
 )
-def test_a_stopped_run_resumes_to_the_same_weights(
+def test_interrupted_run_resumes_to_the_same_weights(
     cached_cli, train, tmp_path, index, signal_number, interval, kept_count
 ):
     train = [*train, "--set", "epochs=4", "--set", f"average={signal_number == signal.SIGINT}".lower()]
-    assert join_process(start_process(*train, "--out", tmp_path / "unbroken")) == 0
-    stopped = start_process(
+    assert join_process(start_process(*train, "--out", tmp_path / "uninterrupted")) == 0
+    interrupted_process = start_process(
         *train, prelude=SIGNAL_AT_STEP.format(index=index, signal=int(signal_number), interval=interval)
     )
-    assert join_process(stopped) == (1 if signal_number == signal.SIGINT else -signal.SIGKILL)
+    assert join_process(interrupted_process) == (1 if signal_number == signal.SIGINT else -signal.SIGKILL)
     (run_directory,) = (tmp_path / "runs").iterdir()
     before = read_record(run_directory)["epochs"]
     assert join_process(start_process(*train, "--resume")) == 0
     after = read_record(run_directory)["epochs"]
-    uninterrupted = read_record("unbroken")["epochs"]
+    uninterrupted = read_record("uninterrupted")["epochs"]
     assert len(before) == index // 4
     assert (
         sum(old == new for old, new in zip(before, after, strict=False)) == kept_count
     )  # A repeat differs in its seconds.
     assert [epoch["loss"] for epoch in after] == [epoch["loss"] for epoch in uninterrupted]
-    assert read_weights_digest(run_directory) == read_weights_digest("unbroken")
+    assert read_weights_digest(run_directory) == read_weights_digest("uninterrupted")
 
 
-def test_nothing_is_overwritten(cached_cli, train):
+def test_existing_output_directory_is_not_overwritten(cached_cli, train):
     first = cached_cli.run_json(*train, "--out", "run", "--no-test")
     assert "--resume" in cached_cli.get_refusal(*train, "--out", "run")
     assert "other settings" in cached_cli.get_refusal(*train, "--out", "run", "--resume", "--set", "k=1")
@@ -158,7 +158,7 @@ def test_nothing_is_overwritten(cached_cli, train):
     assert "not empty" in cached_cli.get_refusal(*train, "--out", "notes")
 
 
-def test_a_set_without_sets_is_split_and_one_without_unseen_pairs_reports_undefined(cli, dataset_copy, tiny_backbone):
+def test_missing_split_is_generated_and_auc_is_undefined_without_unseen_pairs(cli, dataset_copy, tiny_backbone):
     rows = read_rows(dataset_copy / "labels.csv")
     write_rows(dataset_copy / "labels.csv", [{name: row[name] for name in ("image", "attr", "obj")} for row in rows])
     cli("extract", "--data", dataset_copy, "--backbone", tiny_backbone)
@@ -173,7 +173,7 @@ def test_a_set_without_sets_is_split_and_one_without_unseen_pairs_reports_undefi
     cli("report", "run")
 
 
-def test_a_large_open_world_is_left_to_eval_and_scored_in_blocks(cached_cli, train, monkeypatch, get_trained_run):
+def test_large_open_world_is_deferred_to_eval_and_scored_in_blocks(cached_cli, train, monkeypatch, get_trained_run):
     get_trained_run("ulao")
     monkeypatch.setattr(assessment, "OPEN_WORLD_LIMIT", 11)
     result = cached_cli.run_json(*train)
@@ -183,14 +183,14 @@ def test_a_large_open_world_is_left_to_eval_and_scored_in_blocks(cached_cli, tra
     assert 4 * get_block_size(278_362) * 278_362 < 100e6
 
 
-def test_tensorboard_gets_each_epoch(cached_cli, train):
+def test_each_epoch_is_logged_to_tensorboard(cached_cli, train):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     cached_cli(*train, "--tensorboard", "--out", "run")
     logged = events.EventAccumulator("run/tensorboard").Reload().Scalars("loss")
     assert [event.value for event in logged] == pytest.approx([epoch["loss"] for epoch in read_record("run")["epochs"]])
 
 
-def test_the_documented_head_trains_from_its_own_file_and_foreign_code_needs_trust(
+def test_documented_head_trains_from_a_file_and_untrusted_code_is_refused(
     cached_cli, dataset_directory, tiny_backbone, monkeypatch
 ):
     Path("my_head.py").write_text(
@@ -214,18 +214,28 @@ def test_every_recipe_runs_for_a_few_steps(cached_cli, dataset_directory, tiny_b
         text = re.sub(r"(?m)^data = .*\n", "", path.read_text())
         (tmp_path / "recipes").mkdir(exist_ok=True)
         (tmp_path / f"recipes/{index}.toml").write_text(text.replace("paper.utzappos", "paper.toy"))
-    small = format_set_options(
+    fast_options = format_set_options(
         {"epochs": 1, "max_steps": 2, "batch_size": 4, "width": 16, "hidden": 16, "finetune": "none"}
     )
-    command = ["reproduce", "recipes", "--data", dataset_directory, "--backbone", tiny_backbone, "--seeds", "0", *small]
+    command = [
+        "reproduce",
+        "recipes",
+        "--data",
+        dataset_directory,
+        "--backbone",
+        tiny_backbone,
+        "--seeds",
+        "0",
+        *fast_options,
+    ]
     results = cached_cli.run_json(*command)
     assert len(results) == len(recipes) > 40
     assert {44.3, 31.8, 29.5} <= {result["paper"].get("closed") for result in results}
-    again = cached_cli(*command)
-    assert "Training" not in again.err and "44.3" in again.out
+    rerun = cached_cli(*command)
+    assert "Training" not in rerun.err and "44.3" in rerun.out
 
 
-def test_light_commands_do_not_import_torch(folders, get_trained_run):
+def test_summary_commands_do_not_import_torch(folders, get_trained_run):
     commands = [
         ["--help"],
         ["runs", get_trained_run("csp")["run"]],
@@ -238,18 +248,18 @@ def test_light_commands_do_not_import_torch(folders, get_trained_run):
     )
 
 
-def test_one_set_extracted_from_two_places_is_one_choice(cli, dataset_copy, dataset_directory, tiny_backbone):
+def test_dataset_extracted_from_two_paths_is_not_ambiguous(cli, dataset_copy, dataset_directory, tiny_backbone):
     for source in (dataset_copy, dataset_copy / "labels.csv", dataset_directory):
         cli("extract", "--data", source, "--backbone", tiny_backbone, "--for", "zeroshot")
     assert cli.run_json("train", "--head", "zeroshot")["data"] in ("own", "toy")
 
 
 @pytest.mark.parametrize("text", ['["crop", "pad"]', "[crop,pad]", "[ crop, pad ]"])
-def test_a_list_setting_survives_the_shell(text):
+def test_list_setting_is_parsed_with_or_without_quotes(text):
     assert parse_assignments([f"views={text}"]) == {"views": ["crop", "pad"]}
 
 
-def test_one_directory_holds_the_seeds_of_one_recipe(cached_cli, train):
+def test_seeds_of_different_recipes_cannot_share_a_directory(cached_cli, train):
     cached_cli(*train, "--seeds", "0,1", "--out", "r")
     assert "other settings" in cached_cli.get_refusal(*train, "--seeds", "2,3", "--out", "r", "--set", "k=1")
     assert sorted(path.name for path in Path("r").iterdir()) == ["seed-0", "seed-1"]
@@ -284,7 +294,7 @@ def test_a_large_open_world_is_calibrated_without_encoding_all_its_prompts(cli, 
     assert read_record("run")["calibration"]["temperature"] != 1
 
 
-def test_training_stops_after_patience_epochs_without_a_gain(cached_cli, train, monkeypatch):
+def test_early_stopping_follows_the_patience_setting(cached_cli, train, monkeypatch):
     aucs = iter([10, 30, 20, 30, 99])
     monkeypatch.setattr(loop, "validate_head", lambda *_: {"auc": next(aucs)})
     result = cached_cli.run_json(*train, "--set", "epochs=9", "--set", "patience=2")
