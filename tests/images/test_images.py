@@ -258,7 +258,7 @@ def test_a_transient_failure_is_not_an_unreadable_image(tmp_path, monkeypatch, e
 DECODE_UNDER_MEMORY_LIMITS = """
 import resource, sys
 from czsl_cache import RunError
-from czsl_cache.data.images import decode_image, read_image_bytes
+from czsl_cache.images.decoding import decode_image, read_image_bytes
 
 content, small_content = map(read_image_bytes, sys.argv[1:])
 decode_image(small_content, 1)
