@@ -5,11 +5,11 @@ from functools import cache, partial
 from unittest.mock import patch
 
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from . import graphs, streams, transfers
 from .tensors import aten, dispatch_operation
+from .trees import tree_map_only
 
 # The operations that can create a device tensor without getting one.
 _FACTORIES = (

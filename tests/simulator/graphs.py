@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from .faults import raise_fault
 from .streams import Stream, get_current_stream, host, lock, synchronize_devices
 from .transfers import fill_with_garbage
+from .trees import tree_leaves
 
 
 class _Node(NamedTuple):

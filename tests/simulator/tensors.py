@@ -5,11 +5,11 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .faults import raise_fault
 from .streams import DEVICE_TYPE, Allocation, get_current_stream, lock, resolve_device
 from .transfers import delay_download, is_pinned, mark_pinned, track_upload
+from .trees import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -71,7 +71,7 @@ class DeviceTensor(Tensor):
 
 def dispatch_operation(operation, *args, **kwargs):
     """Check an operation, run the CPU's kernel for it, and return its results on the device."""
-    with lock, torch.autocast("cpu", enabled=False):
+    with lock, torch._C._DisableAutocast():
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         device_tensors = [tensor for tensor in tensors if isinstance(tensor, DeviceTensor)]
         target = kwargs.get("device") or tensors[0].device
