@@ -251,7 +251,8 @@ def trained_settings(monkeypatch):
     [
         ("best", "prior = [0.0, 0.8, 3.0]\ntwin = [0.0, 1.0]\nzero_shot = [0.0, 2.0]", 1),
         ("best", "prior = { low = 0, high = 3 }\nzero_shot = { low = 0, high = 3 }", 1),
-        ("ulao", 'score = ["probability", "log", "logsum"]', 1),
+        # At its default `lr`, ULAO stays near chance for these few steps, and each `score` gives the same AUC.
+        ("ulao", 'score = ["probability", "log", "logsum"]\nlr = [0.01]', 1),
         ("best", "prior = [0.0, 3.0]\nlr = [0.01, 0.001]\ntwin = [0.0, 1.0]", 2),
     ],
 )
@@ -262,7 +263,7 @@ def test_trials_that_differ_only_in_scoring_settings_share_a_training(
     options += format_set_options(FAST_SETTINGS[head] | {"epochs": 3})
     result = cached_cli.run_json("sweep", write_sweep(f"trials = 12\n[space]\n{space}"), *options)
     assert len(trained_settings) in (training_count, 2 * training_count - 1)  # Only the last training is kept.
-    assert len({trial["value"] for trial in result["trials"]}) > 1 or head == "ulao"  # Its forms tie here.
+    assert len({trial["value"] for trial in result["trials"]}) > 1
     for trial in [*result["trials"][-2:], result["best"]]:
         run = cached_cli.run_json("train", *options, *format_set_options(trial["settings"]))
         assert run["val"]["closed"]["auc"] == pytest.approx(trial["value"])
