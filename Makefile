@@ -7,6 +7,7 @@ PYTHON_VERSION := $(shell cat .python-version)
 DATA ?= mitstates
 BACKBONE ?= clip-vit-l14 resnet18
 RECIPES ?= pipelines
+WORKERS ?= auto
 DEMO := --data shapes --backbone clip-vit-b32
 
 .PHONY: install demo extract reproduce bench docs test lint
@@ -24,8 +25,9 @@ $(VENV)/installed: pyproject.toml .python-version | $(filter $(BOOTSTRAP)/bin/uv
 	"$(UV)" pip install --quiet --python $(BIN)/python --editable .
 	touch $@
 
+# Without bytecode, each process of the tests compiles torch again where PYTHONDONTWRITEBYTECODE is set.
 $(VENV)/installed-dev: $(VENV)/installed
-	"$(UV)" pip install --quiet --python $(BIN)/python --editable ".[dev]"
+	"$(UV)" pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev]"
 	touch $@
 
 demo: install
@@ -48,7 +50,7 @@ docs: install
 	$(BIN)/python docs/generate_reference.py
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(OPTIONS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --maxprocesses 4 --dist worksteal $(OPTIONS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -25,6 +25,12 @@ if not HAS_GPU:
     simulator.register_backend()
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Give each worker, and each process that it starts, one compute thread."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
 @pytest.fixture
 def simulated_device():
     """The simulator's device module. The simulator is the default device, and any fault fails the test."""
@@ -63,9 +69,9 @@ def tiny_backbone(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_resnet(tmp_path_factory):
-    """The name of a small random convolutional network."""
+    """The name of a small random convolutional network whose last map is 7 × 7, as ResNet18's is."""
     torch.manual_seed(0)
-    return save_timm(tmp_path_factory.mktemp("tiny") / "resnet")
+    return save_timm(tmp_path_factory.mktemp("tiny") / "resnet", output_stride=8, input_size=(3, 56, 56))
 
 
 @pytest.fixture(scope="session")
@@ -74,22 +80,31 @@ def dataset_directory(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cached_folders(tmp_path_factory, dataset_directory, tiny_backbone):
-    """Folders whose cache has the drawn set from the small CLIP and from ResNet18. Tests only read it."""
+def cached_folders(tmp_path_factory, dataset_directory, tiny_backbone, tiny_resnet):
+    """Folders whose cache has the drawn set from the small CLIP and the small ResNet. Tests only read it."""
     root = tmp_path_factory.mktemp("cached")
     folders = Folders(root / "data", root / "cache", root / "runs")
-    czsl_cache.extract(dataset_directory, [tiny_backbone, "resnet18"], folders=folders)
+    czsl_cache.extract(dataset_directory, [tiny_backbone, tiny_resnet], folders=folders)
     return folders
 
 
 @pytest.fixture(scope="session")
-def get_trained_run(cached_folders, dataset_directory, tiny_backbone):
+def resnet18_folders(tmp_path_factory, dataset_directory):
+    """Folders whose cache has the drawn set from the pretrained ResNet18, for tests that are marked `slow`."""
+    root = tmp_path_factory.mktemp("pretrained")
+    folders = Folders(root / "data", root / "cache", root / "runs")
+    czsl_cache.extract(dataset_directory, "resnet18", folders=folders)
+    return folders
+
+
+@pytest.fixture(scope="session")
+def get_trained_run(cached_folders, dataset_directory, tiny_backbone, tiny_resnet):
     """The result of one finished run of a head, trained when first asked for."""
     results = {}
 
     def get_result(head):
         if head not in results:
-            backbone = "resnet18" if head == "scd" else tiny_backbone
+            backbone = tiny_resnet if head == "scd" else tiny_backbone
             results[head] = czsl_cache.train(
                 head, dataset_directory, backbone, settings=FAST_SETTINGS[head], folders=cached_folders
             )

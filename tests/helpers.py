@@ -1,4 +1,5 @@
 import csv
+import gc
 import json
 import multiprocessing
 import os
@@ -104,11 +105,13 @@ def write_catalogue(directory, source, attr_columns=("Colour", "Finish", "Tone")
     return directory / "dataset.toml"
 
 
-def save_timm(directory, **config):
-    network = timm.create_model("test_resnet", pretrained_cfg_overlay={"input_size": (3, 64, 64)} | config)
+def save_timm(directory, output_stride=32, **config):
+    model_args = {"output_stride": output_stride}
+    overlay = {"input_size": (3, 64, 64)} | config
+    network = timm.create_model("test_resnet", pretrained_cfg_overlay=overlay, **model_args)
     directory.mkdir()
     save_file(network.state_dict(), directory / "model.safetensors")
-    document = {"architecture": "test_resnet", "pretrained_cfg": network.pretrained_cfg}
+    document = {"architecture": "test_resnet", "model_args": model_args, "pretrained_cfg": network.pretrained_cfg}
     (directory / "config.json").write_text(json.dumps(document))
     return f"timm:local-dir:{directory}"
 
@@ -152,6 +155,7 @@ class Cli:
 
 
 def _run_child(arguments, environment, prelude):
+    gc.freeze()  # A collection would copy every page that is shared with the fork server.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(environment)
     torch.set_num_threads(1)
@@ -164,7 +168,9 @@ def start_process(*arguments, environment=None, prelude=""):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
+            "helpers",
             "open_clip",
+            "scipy.optimize",
             "czsl_cache.api.training",
             "czsl_cache.api.features",
             "czsl_cache.api.runs",

@@ -100,8 +100,8 @@ def test_the_table_the_csv_and_the_page_keep_labels_as_text(cached_cli, edited_l
     assert "&lt;script&gt;" in page and not re.search("<script|https?://", page)
 
 
-def test_an_edited_output_is_replaced_only_with_overwrite(cached_cli, dataset_directory):
-    arguments = ["audit", "--data", dataset_directory, "--backbone", "resnet18", "--out", "audit.csv"]
+def test_an_edited_output_is_replaced_only_with_overwrite(cached_cli, dataset_directory, tiny_resnet):
+    arguments = ["audit", "--data", dataset_directory, "--backbone", tiny_resnet, "--out", "audit.csv"]
     Path("audit.csv").write_text("reviewed")
     assert "--overwrite" in cached_cli.get_refusal(*arguments)
     assert Path("audit.csv").read_text() == "reviewed"
@@ -113,11 +113,12 @@ def test_an_edited_output_is_replaced_only_with_overwrite(cached_cli, dataset_di
     "options, message",
     [
         (["--out", "audit.txt"], ".csv or .html"),
-        (["--backbone", "resnet18", "--column", "atr"], "Did you mean 'attr'"),
+        (["--backbone", "{resnet}", "--column", "atr"], "Did you mean 'attr'"),
         (["--backbone", "clip-vit-b16"], "czsl extract"),
     ],
 )
-def test_invalid_audit_options_are_refused(cached_cli, dataset_directory, options, message):
+def test_invalid_audit_options_are_refused(cached_cli, dataset_directory, tiny_resnet, options, message):
+    options = [option.format(resnet=tiny_resnet) for option in options]
     assert message in cached_cli.get_refusal("audit", "--data", dataset_directory, *options)
 
 

@@ -47,6 +47,7 @@ def encode_text(network, prompts):
     return network.encode_text(tokens, normalize=True)
 
 
+@pytest.mark.slow
 def test_pretrained_features_match_the_library_in_float32_and_bfloat16(pretrained_backbone):
     pixels = create_pixels(pretrained_backbone)
     float32_features, bfloat16_features = (

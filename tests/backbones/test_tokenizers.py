@@ -24,6 +24,7 @@ def test_a_tokenizer_stored_by_0_2_0_gives_the_same_ids(name, expected):
     assert load_tokenizer((FIXTURES / f"{name}.json").read_text()).encode("red  boot x").ids == expected
 
 
+@pytest.mark.slow
 def test_siglip2s_tokenizer_equals_open_clips():
     pytest.importorskip("transformers")
     prompts = ["a photo of suede boots", "a photo of café 靴"]

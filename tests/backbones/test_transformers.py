@@ -123,7 +123,7 @@ def test_common_shapes_have_the_expected_patch_grids():
     assert [choose_patch_grid(*size) for size in sizes] == [(9, 12), (12, 9), (10, 10), (8, 14)]
 
 
-def test_a_name_sets_the_input_size(tiny_backbone):
+def test_a_name_sets_the_input_size(tiny_backbone, tiny_resnet):
     original = load_backbone(tiny_backbone)
     size = 2 * original.preprocess.size
     resized = load_backbone(f"{tiny_backbone}@{size}")
@@ -131,7 +131,7 @@ def test_a_name_sets_the_input_size(tiny_backbone):
     assert resized.shapes["tokens"][0] - 1 == 4 * (original.shapes["tokens"][0] - 1)
     PixelEncoder(resized, CPU).verify(create_images([(90, 70)]))
     assert canonicalize_name("timm:vit_base_patch14_dinov2.lvd142m@224") == "dinov2-b14@224"
-    for name, message in [(f"{tiny_backbone}@{size + 1}", "multiple of"), ("resnet18@128", "fixed input size")]:
+    for name, message in [(f"{tiny_backbone}@{size + 1}", "multiple of"), (f"{tiny_resnet}@128", "fixed input size")]:
         with pytest.raises(UserError, match=message):
             load_backbone(name)
 
@@ -142,8 +142,8 @@ def test_a_store_under_a_full_name_also_has_the_short_name(tmp_path):
     assert Store.create(tmp_path, "siglip2-b16", store.identity, store.shapes, False).directory == store.directory
 
 
-def test_a_convolutional_network_refuses_the_aspect_view(cli, dataset_directory):
-    arguments = "--data", dataset_directory, "--backbone", "resnet18", "--for", "aspect/pooled"
+def test_a_convolutional_network_refuses_the_aspect_view(cli, dataset_directory, tiny_resnet):
+    arguments = "--data", dataset_directory, "--backbone", tiny_resnet, "--for", "aspect/pooled"
     assert "needs the view 'aspect'" in cli.get_refusal("extract", *arguments)
 
 

@@ -124,7 +124,7 @@ def test_a_relative_local_directory_predicts_from_another_directory(cli, dataset
     assert cli.run_json("predict", run, dataset_directory) == expected
 
 
-@pytest.mark.parametrize("source", ["local-dir", "hf-hub"])
+@pytest.mark.parametrize("source", ["local-dir", pytest.param("hf-hub", marks=pytest.mark.slow)])
 def test_a_fine_tuned_network_loads_from_any_source(cli, dataset_directory, tmp_path, source):
     name = save_timm(tmp_path / "model") if source == "local-dir" else "timm:hf-hub:timm/resnet18.tv_in1k"
     settings = FAST_SETTINGS["scd"] | {"epochs": 1, "max_steps": 1, "batch_size": 4, "finetune": "last"}
@@ -135,6 +135,7 @@ def test_a_fine_tuned_network_loads_from_any_source(cli, dataset_directory, tmp_
     assert len(cli.run_json("predict", result["run"], dataset_directory / "images/000.png")[0]["predictions"]) == 3
 
 
+@pytest.mark.slow
 def test_openai_weights_named_by_path_keep_quick_gelu(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("weights.safetensors").symlink_to(download_pretrained(get_pretrained_cfg("ViT-B-32", "openai")))

@@ -40,7 +40,7 @@ COMMAND_LINES = {
             "predict run {data}/images/000.png {data}/images/117.png",
             "search run red --data {data} --top 3",
         ]
-        for head, backbone in [(name, "resnet18" if name == "scd" else "{clip}") for name in HEADS]
+        for head, backbone in [(name, "{resnet}" if name == "scd" else "{clip}") for name in HEADS]
     },
     "catalogue": [
         "data init {catalogue}/table.csv --images {data}/images --image-column Photo --obj-column Shape "

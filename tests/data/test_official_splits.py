@@ -12,6 +12,8 @@ from czsl_cache.data.catalog import load_dataset
 from czsl_cache.data.dataset import SPLITS, TEST, TRAIN, VAL
 from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
 
+pytestmark = pytest.mark.slow
+
 # The counts of attributes and objects; of train, val and test images; and of each split's seen and unseen pairs.
 PUBLISHED_COUNTS = {
     "ut-zappos": ((16, 12), [22_998, 3_214, 2_914], [(83, 0), (15, 15), (18, 18)]),

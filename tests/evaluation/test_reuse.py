@@ -34,8 +34,8 @@ def count_calls(monkeypatch):
         ("zeroshot", {"template": "{attr} {obj}"}),
     ],
 )
-def test_rescoring_equals_training_with_the_settings(cached_cli, head, settings, tiny_backbone):
-    train = ["train", "--head", head, "--backbone", "resnet18" if head == "scd" else tiny_backbone]
+def test_rescoring_equals_training_with_the_settings(cached_cli, head, settings, tiny_backbone, tiny_resnet):
+    train = ["train", "--head", head, "--backbone", tiny_resnet if head == "scd" else tiny_backbone]
     train += format_set_options(FAST_SETTINGS[head] | ({} if head == "zeroshot" else {"epochs": 1}))
     options = format_set_options(settings)
     default, changed = (cached_cli.run_json(*train, *extra)["run"] for extra in ([], options))

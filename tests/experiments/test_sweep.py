@@ -54,7 +54,7 @@ def write_sweep(text):
 
 @pytest.mark.parametrize("head", sorted(get_builtin_heads()))
 def test_each_head_sweeps_its_default_space_and_its_best_trial_is_reproduced(
-    cached_cli, dataset_directory, tiny_backbone, head
+    cached_cli, dataset_directory, tiny_backbone, head, tiny_resnet
 ):
     options = [
         "--head",
@@ -62,7 +62,7 @@ def test_each_head_sweeps_its_default_space_and_its_best_trial_is_reproduced(
         "--data",
         dataset_directory,
         "--backbone",
-        "resnet18" if head == "scd" else tiny_backbone,
+        tiny_resnet if head == "scd" else tiny_backbone,
     ]
     result = cached_cli.run_json("sweep", *options, *format_set_options(FAST_SETTINGS[head]), "--trials", 3)
     assert len({json.dumps(trial["settings"]) for trial in result["trials"]}) == 3
@@ -127,13 +127,13 @@ def test_search_prunes_trials_and_resumes_with_a_larger_budget(cached_cli, sweep
     assert len(cached_cli.run_json(*sweep, search, "--minutes", 0.005)["trials"]) < 50
 
 
-def test_a_setting_without_effect_is_not_swept(cached_cli, dataset_directory):
+def test_a_setting_without_effect_is_not_swept(cached_cli, dataset_directory, tiny_resnet):
     arguments = [
         "sweep",
         "--data",
         dataset_directory,
         "--backbone",
-        "resnet18",
+        tiny_resnet,
         *format_set_options(FAST_SETTINGS["best"]),
         "--trials",
         3,

@@ -18,8 +18,8 @@ def write_space(**axes):
     return "sweep.toml"
 
 
-def test_a_search_starts_with_each_backbone_and_its_own_defaults(cached_cli, options, tiny_backbone):
-    backbones = ["resnet18", tiny_backbone]
+def test_a_search_starts_with_each_backbone_and_its_own_defaults(cached_cli, options, tiny_backbone, tiny_resnet):
+    backbones = [tiny_resnet, tiny_backbone]
     arguments = ["sweep", *options, "--backbone", backbones[0], "--backbone", backbones[1], "--trials"]
     result = cached_cli.run_json(*arguments, 2)
     assert [trial["settings"]["backbone"] for trial in result["trials"]] == backbones
@@ -38,7 +38,7 @@ def test_a_search_starts_with_each_backbone_and_its_own_defaults(cached_cli, opt
     assert "<figcaption>backbone: " in Path("report.html").read_text()
 
 
-def test_a_grid_compares_backbones_on_the_same_folds(cached_cli, options, tiny_backbone, monkeypatch):
+def test_a_grid_compares_backbones_on_the_same_folds(cached_cli, options, tiny_backbone, monkeypatch, tiny_resnet):
     create_model = trial_module.create_model
     folds = {}
 
@@ -47,30 +47,31 @@ def test_a_grid_compares_backbones_on_the_same_folds(cached_cli, options, tiny_b
         return create_model(head_class, settings, cached, fold, seed)
 
     monkeypatch.setattr(trial_module, "create_model", record_fold)
-    space = write_space(zero_shot=[0.1, 0.5], backbone=[tiny_backbone, "ResNet18"])
+    space = write_space(zero_shot=[0.1, 0.5], backbone=[tiny_backbone, f"{tiny_resnet}/"])  # Not canonical.
     result = cached_cli.run_json("sweep", space, *options, "--folds", 2, "--no-test")
     assert [(*trial["settings"].values(), trial["error"]) for trial in result["trials"]] == [
-        (backbone, weight, None) for backbone in (tiny_backbone, "resnet18") for weight in (0.1, 0.5)
+        (backbone, weight, None) for backbone in (tiny_backbone, tiny_resnet) for weight in (0.1, 0.5)
     ]
-    assert folds[tiny_backbone] == folds["resnet18"] and len(folds["resnet18"]) == 2
+    assert folds[tiny_backbone] == folds[tiny_resnet] and len(folds[tiny_resnet]) == 2
 
 
-def test_the_option_replaces_the_backbones_of_the_file(cached_cli, options, tiny_backbone):
+def test_the_option_replaces_the_backbones_of_the_file(cached_cli, options, tiny_backbone, tiny_resnet):
     space = write_space(backbone=[tiny_backbone, "clip-vit-b16"])
-    result = cached_cli.run_json("sweep", space, *options, "--backbone", "resnet18", "--no-test")
-    assert [trial["settings"] for trial in result["trials"]] == [{"backbone": "resnet18"}]
+    result = cached_cli.run_json("sweep", space, *options, "--backbone", tiny_resnet, "--no-test")
+    assert [trial["settings"] for trial in result["trials"]] == [{"backbone": tiny_resnet}]
 
 
 @pytest.mark.parametrize(
     "axes, message",
     [
-        ({"backbone": ["resnet18", "clip-vit-b16"]}, "--backbone clip-vit-b16"),
-        ({"backbone": ["resnet18"], "views": [["crop"], ["aspect"]]}, "the view 'aspect'"),
-        ({"backbone": ["resnet18", "resnet81"]}, "Unknown backbone"),
+        ({"backbone": ["{resnet}", "clip-vit-b16"]}, "--backbone clip-vit-b16"),
+        ({"backbone": ["{resnet}"], "views": [["crop"], ["aspect"]]}, "the view 'aspect'"),
+        ({"backbone": ["{resnet}", "resnet81"]}, "Unknown backbone"),
         ({"backbone": []}, "list of backbone names"),
         ({"backbone": [1]}, "list of backbone names"),
     ],
 )
-def test_an_unusable_backbone_is_refused_before_any_trial(cached_cli, options, folders, axes, message):
-    assert message in cached_cli.get_refusal("sweep", write_space(**axes), *options)
+def test_an_unusable_backbone_is_refused_before_any_trial(cached_cli, options, folders, tiny_resnet, axes, message):
+    backbones = [tiny_resnet if name == "{resnet}" else name for name in axes["backbone"]]
+    assert message in cached_cli.get_refusal("sweep", write_space(**axes | {"backbone": backbones}), *options)
     assert not list(folders.runs.rglob("study.db"))

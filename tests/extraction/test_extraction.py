@@ -13,8 +13,16 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from czsl_cache.data.catalog import load_dataset
-from helpers import FAST_SETTINGS, format_set_options, join_process, read_rows, start_process, wait_until, write_rows
+from helpers import (
+    FAST_SETTINGS,
+    format_set_options,
+    join_process,
+    read_rows,
+    save_timm,
+    start_process,
+    wait_until,
+    write_rows,
+)
 from PIL import Image
 
 import czsl_cache
@@ -215,6 +223,13 @@ def unsplit_photos(dataset_copy):
 
 
 @pytest.fixture
+def resnet_224(tmp_path):
+    """The name of a small random network with ResNet18's input size, which determines the scale of JPEG decoding."""
+    torch.manual_seed(0)
+    return save_timm(tmp_path / "resnet", input_size=(3, 224, 224), crop_pct=0.875)
+
+
+@pytest.fixture
 def count_passes(monkeypatch):
     """Return a function that gives the numbers of image files read, hashed and decoded since its previous call."""
     reads = record_calls(monkeypatch, decoder, "read_image_bytes")
@@ -234,15 +249,17 @@ def count_passes(monkeypatch):
 
 
 @pytest.mark.parametrize("rank_count", [1, 3])
-def test_a_new_file_is_read_hashed_and_decoded_once(cli, unsplit_photos, count_passes, monkeypatch, rank_count):
-    arguments = ["extract", "--data", unsplit_photos, "--backbone", "resnet18", "--for", "crop/pooled,pad/pooled"]
+def test_a_new_file_is_read_hashed_and_decoded_once(
+    cli, unsplit_photos, count_passes, monkeypatch, rank_count, resnet_224
+):
+    arguments = ["extract", "--data", unsplit_photos, "--backbone", resnet_224, "--for", "crop/pooled,pad/pooled"]
     monkeypatch.setenv("WORLD_SIZE", str(rank_count))
     for rank in range(rank_count):
         monkeypatch.setenv("RANK", str(rank))
         assert cli.run_json(*arguments)[0]["encoded"] == 96 // rank_count
     assert count_passes() == (96, 96, 96)
     cli(*arguments)
-    assert len(czsl_cache.read_features(unsplit_photos, "resnet18")["features"]) > 90
+    assert len(czsl_cache.read_features(unsplit_photos, resnet_224)["features"]) > 90
     assert count_passes() == (0, 0, 0)
 
 
@@ -282,10 +299,10 @@ def test_a_moved_dataset_needs_no_free_space(cli, arguments, dataset_copy, monke
 
 
 def test_signatures_and_features_do_not_depend_on_what_is_extracted_with_them(
-    run_pipeline, backbone, unsplit_photos, folders, tmp_path
+    run_pipeline, backbone, unsplit_photos, folders, tmp_path, resnet_224
 ):
     [separate_result] = run_pipeline([(backbone, [POOLED])], cache_directory=tmp_path / "separate", record=False)
-    joint_result, _ = run_pipeline([(backbone, [POOLED]), (load_backbone("resnet18"), [POOLED])])
+    joint_result, _ = run_pipeline([(backbone, [POOLED]), (load_backbone(resnet_224), [POOLED])])
     torch.testing.assert_close(
         *(read_store_features(r, POOLED) for r in (joint_result, separate_result)), rtol=1e-3, atol=1e-5
     )

@@ -31,8 +31,8 @@ from czsl_cache.training.step import TrainStep
 
 
 @pytest.fixture
-def get_backbone(tiny_backbone):
-    return lambda name: "resnet18" if get_builtin_heads()[name].backbone == "resnet18" else tiny_backbone
+def get_backbone(tiny_backbone, tiny_resnet):
+    return lambda name: tiny_resnet if get_builtin_heads()[name].backbone == "resnet18" else tiny_backbone
 
 
 @pytest.mark.parametrize("name", HEADS)
@@ -197,6 +197,7 @@ def test_the_prior_needs_no_dense_design_matrix():
     assert peak_bytes < 2 * logs.nbytes and np.exp(logs[seen]) == pytest.approx(vocabulary.counts)
 
 
-def test_best_learns_unseen_pairs_from_real_features(cached_folders, dataset_directory):
-    result = czsl_cache.train("best", dataset_directory, "resnet18", settings={"epochs": 2}, folders=cached_folders)
+@pytest.mark.slow
+def test_best_learns_unseen_pairs_from_real_features(resnet18_folders, dataset_directory):
+    result = czsl_cache.train("best", dataset_directory, "resnet18", settings={"epochs": 2}, folders=resnet18_folders)
     assert result["test"]["open"]["obj"] > 50 and result["test"]["open"]["unseen"] > 50

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from helpers import FAST_SETTINGS, assert_same_loss_and_gradients, create_head_and_batch, format_set_options
 
+import czsl_cache
 from czsl_cache.heads import Batch
 from czsl_cache.heads.scd import _sample_semi_negatives
 from czsl_cache.storage.tensors import read_tensors
@@ -18,9 +19,9 @@ DETERMINISTIC_SETTINGS = {"precision": "float32", "dropout": 0, "negatives": 40,
 
 
 @pytest.fixture
-def build_head(dataset_directory, cached_folders):
+def build_head(dataset_directory, cached_folders, tiny_resnet):
     return lambda **settings: create_head_and_batch(
-        "scd", dataset_directory, "resnet18", cached_folders, **DETERMINISTIC_SETTINGS | settings
+        "scd", dataset_directory, tiny_resnet, cached_folders, **DETERMINISTIC_SETTINGS | settings
     )
 
 
@@ -115,10 +116,17 @@ def test_semi_negatives_share_a_word_and_cover_the_train_split(build_head):
     assert head.loss(batch) > baseline_head.loss(anchor_batch)
 
 
+@pytest.fixture(scope="module")
+def resnet18_run(dataset_directory, resnet18_folders):
+    result = czsl_cache.train("scd", dataset_directory, settings=FAST_SETTINGS["scd"], folders=resnet18_folders)
+    return result["run"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", ["last", "all"])
-def test_fine_tuning_changes_its_stages_and_its_run_loads_as_a_backbone(cli, dataset_copy, get_trained_run, stages):
+def test_fine_tuning_changes_its_stages_and_its_run_loads_as_a_backbone(cli, dataset_copy, resnet18_run, stages):
     settings = FAST_SETTINGS["scd"] | {"epochs": 1, "max_steps": 2, "batch_size": 4, "views": 0}
-    tuning = {"finetune": stages, "start_from": get_trained_run("scd")["run"]}
+    tuning = {"finetune": stages, "start_from": resnet18_run}
     result = cli.run_json(
         "train", "--head", "scd", "--data", dataset_copy, *format_set_options(settings | tuning), "--out", "tuned"
     )

@@ -101,9 +101,10 @@ def test_the_aspect_view_takes_any_patch_grid(folders, dataset_directory, reques
     assert_export_matches(run, Path("out"), dataset_directory)
 
 
-def test_convolutional_backbone_is_exported(cached_cli, dataset_directory):
+@pytest.mark.slow
+def test_resnet18_is_exported(folders, resnet18_folders, dataset_directory):
     settings = FAST_SETTINGS["best"] | {"views": ["crop"], "kinds": ["pooled", "map"], "bottleneck": 4}
-    run = czsl_cache.train("best", dataset_directory, "resnet18", settings=settings)["run"]
+    run = czsl_cache.train("best", dataset_directory, "resnet18", settings=settings, folders=resnet18_folders)["run"]
     czsl_cache.export(run, "out")
     assert_export_matches(run, Path("out"), dataset_directory)
 

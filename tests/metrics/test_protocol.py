@@ -84,6 +84,7 @@ def test_metrics_equal_a_brute_force_transcription(seed, image_count, topk, excl
     assert score_arrays(**case, topk=topk) == pytest.approx(compute_metrics_by_brute_force(**case, topk=topk))
 
 
+@pytest.mark.slow
 def test_metrics_equal_the_reference_evaluator(shared_directory, cli):
     cases = json.loads((shared_directory / "evaluator/expected.json").read_text())["cases"]
     assert len(cases) == 13

@@ -35,9 +35,9 @@ def messages(caplog, monkeypatch):
 
 
 @pytest.fixture
-def create_model(cached_folders, dataset_directory, tiny_backbone):
+def create_model(cached_folders, dataset_directory, tiny_backbone, tiny_resnet):
     def create_on_device(name, device, **settings):
-        backbone = "resnet18" if name == "scd" else tiny_backbone
+        backbone = tiny_resnet if name == "scd" else tiny_backbone
         return create_test_model(name, dataset_directory, backbone, cached_folders, device, **settings)
 
     return create_on_device

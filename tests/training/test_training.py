@@ -98,12 +98,13 @@ def test_training_does_not_depend_on_test_images(cli, dataset_copy, tiny_backbon
         (["--data", "nowhere"], "no file or directory"),
         (["--data", "cgqa"], "czsl data get cgqa"),
         (["--config", "absent.toml"], "no file absent.toml"),
-        (["--backbone", "resnet18"], "text tower"),
+        (["--backbone", "{resnet}"], "text tower"),
         (["--backbone", "clip-vit-b16"], "--backbone clip-vit-b16"),
         (["--set", "tokens=tokens"], "--for crop/tokens"),
     ],
 )
-def test_invalid_argument_is_refused_with_a_message(cached_cli, train, arguments, message):
+def test_invalid_argument_is_refused_with_a_message(cached_cli, train, tiny_resnet, arguments, message):
+    arguments = [argument.format(resnet=tiny_resnet) for argument in arguments]
     if arguments[0] in ("--head", "--data", "--backbone"):
         del train[(index := train.index(arguments[0])) : index + 2]
     assert message in cached_cli.get_refusal(*train, *arguments)
@@ -208,7 +209,8 @@ def test_documented_head_trains_from_a_file_and_untrusted_code_is_refused(
     assert len(cached_cli.run_json("predict", result["run"], dataset_directory, "--trust-code")) == 96
 
 
-def test_every_recipe_runs_for_a_few_steps(cached_cli, dataset_directory, tiny_backbone, tmp_path):
+@pytest.mark.slow  # SCD's recipes use ResNet18.
+def test_every_recipe_runs_for_a_few_steps(cli, dataset_directory, tiny_backbone, tmp_path):
     recipes = sorted((ROOT / "pipelines").rglob("*.toml"))
     for index, path in enumerate(recipes):
         text = re.sub(r"(?m)^data = .*\n", "", path.read_text())
@@ -228,10 +230,10 @@ def test_every_recipe_runs_for_a_few_steps(cached_cli, dataset_directory, tiny_b
         "0",
         *fast_options,
     ]
-    results = cached_cli.run_json(*command)
+    results = cli.run_json(*command)
     assert len(results) == len(recipes) > 40
     assert {44.3, 31.8, 29.5} <= {result["paper"].get("closed") for result in results}
-    rerun = cached_cli(*command)
+    rerun = cli(*command)
     assert "Training" not in rerun.err and "44.3" in rerun.out
 
 
@@ -268,9 +270,9 @@ def test_seeds_of_different_recipes_cannot_share_a_directory(cached_cli, train):
 
 
 @pytest.mark.parametrize("setting", ["zero_shot=0.5", "template={attr} {obj}"])
-def test_a_setting_without_effect_is_refused(cached_cli, dataset_directory, setting):
+def test_a_setting_without_effect_is_refused(cached_cli, dataset_directory, setting, tiny_resnet):
     assert "has no effect" in cached_cli.get_refusal(
-        "train", "--data", dataset_directory, "--backbone", "resnet18", "--set", setting
+        "train", "--data", dataset_directory, "--backbone", tiny_resnet, "--set", setting
     )
 
 
