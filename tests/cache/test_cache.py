@@ -45,6 +45,7 @@ def test_other_weights_get_another_store_and_precision_does_not(cli, extract, ti
     assert second["encoded"] == 96 and second["folder"] != first["folder"]
 
 
+@pytest.mark.slow
 def test_training_needs_only_the_cache_and_the_labels(cli, extract, dataset_copy, tmp_path, assert_features_match):
     cli(*extract)
     shutil.rmtree(dataset_copy / "images")

@@ -79,6 +79,8 @@ COMMAND_LINES = {
         "predict run {data}/images/000.png",
     ],
 }
+SLOW_SCENARIOS = {"catalogue", "experiments", "export"}
+SCENARIOS = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW_SCENARIOS else name for name in COMMAND_LINES]
 
 
 def list_commands(group=czsl):
@@ -143,7 +145,7 @@ def test_every_command_is_listed():
     assert listed == list_commands().keys()
 
 
-@pytest.mark.parametrize("scenario", COMMAND_LINES)
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_commands_give_the_cpu_results(scenario, accelerator, cli, placeholders, cached_folders, monkeypatch, tmp_path):
     monkeypatch.setattr(encoder, "select_dtype", lambda *_: torch.float32)  # `predict` has no option for it.
     directory = tmp_path / "working"
@@ -192,6 +194,7 @@ def test_the_defaults_use_the_accelerator_in_half_precision(
     assert predict_probabilities() == pytest.approx(predict_probabilities("--device", "cpu"), abs=0.05)
 
 
+@pytest.mark.slow
 def test_sweep_workers_share_the_accelerator(accelerator, cached_cli, dataset_directory, tiny_backbone, monkeypatch):
     if accelerator == simulator.DEVICE_TYPE:
         monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/simulator/site"), prepend=os.pathsep)

@@ -18,6 +18,7 @@ def run_installed(name, *arguments, **environment):
     )
 
 
+@pytest.mark.slow
 def test_extract_writes_only_its_progress_to_standard_error(folders, dataset_directory, tiny_backbone):
     arguments = ["--data", dataset_directory, "--backbone", tiny_backbone, "--for", "zeroshot"]
     process = run_installed("czsl", "extract", *arguments, "--precision", "float32", "--json")
@@ -25,6 +26,7 @@ def test_extract_writes_only_its_progress_to_standard_error(folders, dataset_dir
     assert (process.returncode, json.loads(process.stdout)[0]["encoded"]) == (0, 96)
 
 
+@pytest.mark.slow
 def test_predict_writes_nothing_to_standard_error(folders, get_trained_run, dataset_directory):
     process = run_installed(
         "czsl", "predict", get_trained_run("zeroshot")["run"], dataset_directory / "images/000.png", "--json"
@@ -38,6 +40,7 @@ def test_a_usage_error_is_one_line_with_status_2(folders):
     assert (process.returncode, process.stderr) == (2, "Error: --backbone takes one value, but got 'a' and 'b'.\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("environment, expected", [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "active"}, "ACTIVE")])
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the settings of GNU OpenMP")
 def test_idle_threads_sleep_unless_the_user_has_set_a_policy(monkeypatch, environment, expected):

@@ -102,6 +102,7 @@ def test_confounded_settings_have_no_variance_share():
     assert get_variance_shares(np.array(levels, float), a=levels, b=levels) == {"a": None, "b": None}
 
 
+@pytest.mark.slow
 def test_the_report_renders_offline_with_escaped_labels(cli, dataset_copy, tiny_backbone):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):

@@ -117,6 +117,7 @@ def test_pruned_or_failed_trial_frees_its_model_without_garbage_collection(
     assert live_head_counts == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_search_prunes_trials_and_resumes_with_a_larger_budget(cached_cli, sweep):
     search = write_sweep("[space]\nlr = { low = 1e-5, high = 1e-1, log = true }\nmin_steps = { low = 1, high = 4 }")
     first = cached_cli.run_json(*sweep, search, "--set", "epochs=3", "--trials", 2, "--no-test")
@@ -187,6 +188,7 @@ def test_invalid_sweep_is_refused_before_any_trial(cached_cli, sweep, text, mess
     assert message in cached_cli.get_refusal(*sweep, write_sweep(text))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGINT])
 def test_sweep_resumes_after_interrupt(cached_cli, sweep, tmp_path, signal_number):
     arguments = [*sweep, write_sweep("heartbeat = 1\ntrials = 4\nprune = false")]
@@ -199,11 +201,13 @@ def test_sweep_resumes_after_interrupt(cached_cli, sweep, tmp_path, signal_numbe
     assert sorted(Path(log).read_text().split()) == list("0123")
 
 
+@pytest.mark.slow
 def test_workers_on_one_machine(cached_cli, sweep):
     result = cached_cli.run_json(*sweep, "--head", "csp", "--trials", 4, "--workers", 2)
     assert [trial["trial"] for trial in result["trials"]] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", ["file", "postgresql"])
 def test_workers_share_a_study_and_one_is_killed(cached_cli, sweep, tmp_path, storage):
     arguments = [*sweep, write_sweep("heartbeat = 1\ntrials = 12\nprune = false"), "--seeds", uuid.uuid4().int % 2**31]

@@ -146,6 +146,7 @@ def test_only_missing_rows_are_encoded(cli, arguments, dataset_copy, tiny_backbo
     assert set(first) < set(list_shards()) and sum(map(get_row_count, list_shards("*/crop/pooled"))) == 98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fsync_index, signal_number", [(index, signal.SIGKILL) for index in (1, 2, 3, 4, 5, 14, 27)] + [(14, signal.SIGINT)]
 )
@@ -167,6 +168,7 @@ def test_interrupted_extraction_resumes(
     cli("cache", "verify")
 
 
+@pytest.mark.slow
 def test_free_space_is_checked_and_a_failed_write_changes_nothing(cli, arguments, assert_features_match, monkeypatch):
     cli(*arguments)
     before = list_shards()
@@ -196,12 +198,14 @@ def test_full_file_system_leaves_the_cache_valid(cli, arguments, assert_features
         subprocess.run(["umount", "--lazy", folders.cache], check=True)
 
 
+@pytest.mark.slow
 def test_concurrent_extractions_give_a_valid_cache(cli, arguments, assert_features_match):
     assert list(map(join_process, [start_process(*arguments, prelude=SMALL_SHARDS) for _ in range(2)])) == [0, 0]
     assert_features_match()
     cli("cache", "verify")
 
 
+@pytest.mark.slow
 def test_ranks_partition_the_images(folders, arguments, assert_features_match):
     ranks = [start_process(*arguments, environment={"RANK": rank, "WORLD_SIZE": "2"}) for rank in "01"]
     assert list(map(join_process, ranks)) == [0, 0]
@@ -313,6 +317,7 @@ def test_signatures_and_features_do_not_depend_on_what_is_extracted_with_them(
     assert np.array_equal(load_signatures(folders.cache, dataset, keys), expected)
 
 
+@pytest.mark.slow
 def test_rank_preserves_concurrent_manifest_updates(cli, arguments, dataset_copy, count_passes, monkeypatch):
     for name in ("000", "001"):
         (dataset_copy / f"images/{name}.png").write_bytes(name.encode())
@@ -332,6 +337,7 @@ def test_rank_preserves_concurrent_manifest_updates(cli, arguments, dataset_copy
     assert count_passes() == (0, 0, 0)
 
 
+@pytest.mark.slow
 def test_keys_are_saved_during_the_extraction(cli, arguments, count_passes):
     prelude = SMALL_SHARDS + "from czsl_cache.extraction import recorder; recorder.FLUSH_SECONDS = -1"
     prelude += SIGNAL_AT_FSYNC.format(fsync_index=25, signal=int(signal.SIGKILL))
@@ -349,6 +355,7 @@ def test_a_file_that_changes_after_it_was_indexed_is_not_stored(cli, arguments, 
     assert sum(map(get_row_count, list_shards("*/pad/pooled"))) == 95
 
 
+@pytest.mark.slow
 def test_concurrent_extraction_does_not_affect_a_streaming_trainer(
     cli, arguments, dataset_copy, tiny_backbone, tmp_path
 ):

@@ -161,6 +161,7 @@ def test_runs_with_different_files_of_the_same_name_load_in_a_process(cached_cli
         assert len(predictor.predict([dataset_directory / "images/000.png"])) == 1
 
 
+@pytest.mark.slow
 def test_a_class_in_a_script_trains_once_and_its_run_loads_in_another_process(
     cached_cli, dataset_directory, tiny_backbone, tmp_path, monkeypatch
 ):

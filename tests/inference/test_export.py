@@ -72,6 +72,7 @@ def use_float32(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
 
 
+@pytest.mark.slow
 def test_clips_crop_and_pad_views_run_without_torch(cli, get_trained_run, dataset_directory):
     run = get_trained_run("best")["run"]
     assert cli.run_json("export", run, "--out", "out")["files"] == ["model.onnx", "model.json", "predict.py"]
@@ -90,6 +91,7 @@ def test_clips_crop_and_pad_views_run_without_torch(cli, get_trained_run, datase
     assert "`best`" in cli.get_refusal("export", get_trained_run("zeroshot")["run"], "--out", "other")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backbone_fixture", ["timm_tower", "tiny_backbone"])
 def test_the_aspect_view_takes_any_patch_grid(folders, dataset_directory, request, backbone_fixture):
     backbone = request.getfixturevalue(backbone_fixture)
@@ -109,6 +111,7 @@ def test_resnet18_is_exported(folders, resnet18_folders, dataset_directory):
     assert_export_matches(run, Path("out"), dataset_directory)
 
 
+@pytest.mark.slow
 def test_a_model_that_fails_verification_is_not_written(cli, get_trained_run, monkeypatch):
     monkeypatch.setattr(writer, "MAX_PROBABILITY_ERROR", -1)
     assert "differ" in cli("export", get_trained_run("best")["run"], "--out", "out", status=1).err

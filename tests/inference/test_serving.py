@@ -179,6 +179,7 @@ def test_a_missing_file_does_not_end_an_iterator(predictor, paths):
     assert ["error" in result for result in results] == [False, True, False]
 
 
+@pytest.mark.slow
 def test_worker_processes_give_the_parents_results(predictor, paths):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
         results = [result for (result,) in executor.map(predictor.predict, paths[:2])]

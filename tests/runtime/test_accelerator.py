@@ -66,6 +66,7 @@ def test_captured_steps_equal_cpu_steps(name, settings, accelerator, create_mode
     assert actual == pytest.approx(expected, rel=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, settings", VARIANTS + FURTHER_VARIANTS)
 def test_captured_steps_equal_eager_steps_with_dropout_in_half_precision(name, settings, accelerator, create_model):
     eager_step, expected = run_steps(*create_model(name, accelerator, min_steps=8, **settings), capture=False)
@@ -115,6 +116,7 @@ def test_a_host_read_ends_the_capture_and_training_continues(accelerator, create
     assert run_steps(*create_model("ulao", accelerator, min_steps=8))[0].is_captured
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_uninterrupted_one(accelerator, create_model, tmp_path):
     def stop_training(epochs):
         raise KeyboardInterrupt

@@ -122,6 +122,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(cached_cli, train):
     assert "--resume" in cached_cli.get_refusal("eval", "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "index, signal_number, interval, kept_count",
     [(1, signal.SIGKILL, 0, 0), (9, signal.SIGKILL, 0, 2), (13, signal.SIGKILL, 1e9, 1), (6, signal.SIGINT, 0, 1)],
