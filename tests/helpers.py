@@ -17,12 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from czsl_cache.artifacts.recipe import Recipe
 from czsl_cache.cli import czsl, run_command
+from czsl_cache.data.columns import Column
+from czsl_cache.data.dataset import UNSPLIT, Dataset
 from czsl_cache.data.shapes import draw_image
 from czsl_cache.heads.registry import find_head, get_builtin_heads
 from czsl_cache.runtime.device import select_device
+from czsl_cache.training.models import create_model
 from czsl_cache.training.sampler import BatchSampler
 from czsl_cache.training.selection import open_cached_dataset, resolve_cached_settings
-from czsl_cache.training.trainer import create_model
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -80,6 +82,13 @@ def create_dataset_files(directory):
                 draw_image(attr.split()[-1].lower(), obj, rng).resize((64, 56)).save(directory / rows[-1]["image"])
     write_rows(directory / "labels.csv", rows)
     return directory
+
+
+def create_pair_dataset(name, source, roots, rows):
+    """Return an unsplit data set of (image, attr, obj) `rows`."""
+    images, attrs, objs = zip(*rows, strict=True)
+    columns = Column.from_labels("obj", objs), Column.from_labels("attr", attrs)
+    return Dataset(name, source, roots, np.array(images, object), columns, np.full(len(rows), UNSPLIT, np.int8))
 
 
 def write_catalogue(directory, source, attr_columns=("Colour", "Finish", "Tone")):

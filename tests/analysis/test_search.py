@@ -56,7 +56,7 @@ def test_conditions_combine_as_probabilities(search):
 
 
 def test_other_words_are_ranked_by_the_text_tower(search, dataset_directory, tiny_backbone):
-    tower = load_backbone(tiny_backbone).text_tower(torch.device("cpu"), torch.float32)
+    tower = load_backbone(tiny_backbone).create_text_tower(torch.device("cpu"), torch.float32)
     cached = czsl_cache.read_features(dataset_directory, tiny_backbone, "pooled")
     images = F.normalize(torch.from_numpy(cached["features"]).float())
     stars = np.array([get_scores(search.search("star", 96))[name] for name in cached["image"]])

@@ -11,7 +11,7 @@ from PIL import Image
 
 from czsl_cache import UserError
 from czsl_cache.backbones.base import normalize_pixels
-from czsl_cache.backbones.clip import Clip, has_standard_text_tower
+from czsl_cache.backbones.clip import Clip, get_text_tower_kind
 from czsl_cache.backbones.registry import canonicalize_name, get_short_names, load_backbone
 from czsl_cache.backbones.text import tower as tower_module
 from czsl_cache.backbones.text.prompt_tree import PromptTree, pad_prompts
@@ -37,7 +37,7 @@ def pretrained_backbone(request):
 def create_pixels(backbone):
     rng = np.random.default_rng(0)
     images = [draw_image(attr, obj, rng) for attr, obj in [("red", "circle"), ("blue", "star"), ("green", "square")]]
-    return torch.from_numpy(np.stack([backbone.preprocess.view(image, "crop", "") for image in images]))
+    return torch.from_numpy(np.stack([backbone.preprocess.render_view(image, "crop", "") for image in images]))
 
 
 def encode_text(network, prompts):
@@ -51,12 +51,12 @@ def encode_text(network, prompts):
 def test_pretrained_features_match_the_library_in_float32_and_bfloat16(pretrained_backbone):
     pixels = create_pixels(pretrained_backbone)
     float32_features, bfloat16_features = (
-        PixelEncoder(pretrained_backbone, CPU, precision)(pixels, pretrained_backbone.shapes)
+        PixelEncoder(pretrained_backbone, CPU, precision)(pixels, pretrained_backbone.spec.shapes)
         for precision in ("float32", "bfloat16")
     )
-    reference = pretrained_backbone.reference(normalize_pixels(pixels, pretrained_backbone.preprocess))
+    reference = pretrained_backbone.compute_reference(normalize_pixels(pixels, pretrained_backbone.preprocess))
     torch.testing.assert_close(float32_features["pooled"].float(), reference, rtol=2e-3, atol=2e-3)
-    for kind, shape in pretrained_backbone.shapes.items():
+    for kind, shape in pretrained_backbone.spec.shapes.items():
         assert float32_features[kind].shape == (3, *shape) and float32_features[kind].dtype == torch.float16
         assert (
             F.cosine_similarity(
@@ -65,11 +65,11 @@ def test_pretrained_features_match_the_library_in_float32_and_bfloat16(pretraine
             >= 0.999
         )
 
-    if tower := pretrained_backbone.text_tower(CPU, torch.float32):
+    if tower := pretrained_backbone.create_text_tower(CPU, torch.float32):
         prompts = ["a photo of red circle", "a photo of blue star", "a photo of green square", "Crème brûlée's 01"]
         actual = tower.encode_texts(prompts)
         assert (reference @ actual.T).argmax(1).tolist() == [0, 1, 2]
-    if pretrained_backbone.has_text:
+    if pretrained_backbone.spec.text_tower == "causal":
         assert pretrained_backbone.architecture["quick_gelu"]
         expected = pretrained_backbone.network.encode_text(open_clip.tokenize(prompts), normalize=True)
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
@@ -78,10 +78,10 @@ def test_pretrained_features_match_the_library_in_float32_and_bfloat16(pretraine
 def test_middle_layers_and_the_grid_match_open_clip(tiny_clip):
     pixels = create_pixels(tiny_clip)
     visual = tiny_clip.network.visual
-    actual = PixelEncoder(tiny_clip, CPU, "float32")(pixels, tiny_clip.shapes)
+    actual = PixelEncoder(tiny_clip, CPU, "float32")(pixels, tiny_clip.spec.shapes)
     outputs = []
     hook = visual.transformer.resblocks[1].register_forward_hook(lambda *call: outputs.append(call[2]))
-    tiny_clip.reference(normalize_pixels(pixels, tiny_clip.preprocess))
+    tiny_clip.compute_reference(normalize_pixels(pixels, tiny_clip.preprocess))
     hook.remove()
     last = outputs[0]
     tokens = visual.ln_post(outputs[0])
@@ -98,13 +98,13 @@ def test_middle_layers_and_the_grid_match_open_clip(tiny_clip):
 
 @given(prompts=st.lists(st.lists(st.integers(1, 4), max_size=9), min_size=1, max_size=60))
 def test_any_tree_of_prompts_equals_encode_text(tiny_clip, prompts):
-    actual = tiny_clip.text_tower(CPU, torch.float32).encode_tokens(prompts)
+    actual = tiny_clip.create_text_tower(CPU, torch.float32).encode_tokens(prompts)
     torch.testing.assert_close(actual, encode_text(tiny_clip.network, prompts), rtol=0, atol=1e-5)
 
 
 def test_recomputed_branches_have_the_same_gradients(tiny_clip, monkeypatch):
     rng = np.random.default_rng(0)
-    tower = tiny_clip.text_tower(CPU, torch.float32)
+    tower = tiny_clip.create_text_tower(CPU, torch.float32)
     tree = PromptTree(pad_prompts(rng.integers(0, 9, (1500, 6)).tolist()), CPU)
     assert len(tree.branches) > 2
     table = torch.randn(9, tower.width, requires_grad=True)
@@ -120,7 +120,7 @@ def test_only_causal_towers_pooled_at_the_end_token_use_the_tree():
     supported = ["ViT-B-32", "ViT-L-14-quickgelu", "ViT-H-14", "RN50"]
     unsupported = ["ViT-B-16-SigLIP", "ViT-L-14-CLIPA", "MobileCLIP-S1", "coca_ViT-B-32", "roberta-ViT-B-32"]
     assert [
-        name for name in supported + unsupported if has_standard_text_tower(open_clip.get_model_config(name))
+        name for name in supported + unsupported if get_text_tower_kind(open_clip.get_model_config(name)) == "causal"
     ] == supported
 
 
@@ -132,10 +132,10 @@ def test_another_architecture_returns_its_pooled_vector(tiny_clip):
     network.visual.preprocess_cfg = tiny_clip.network.visual.preprocess_cfg
     backbone = Clip("convolutional", network, config)
     pixels = create_pixels(backbone)
-    actual = PixelEncoder(backbone, CPU, "float32")(pixels, backbone.shapes)
+    actual = PixelEncoder(backbone, CPU, "float32")(pixels, backbone.spec.shapes)
     torch.testing.assert_close(
         actual["pooled"].float(),
-        backbone.reference(normalize_pixels(pixels, tiny_clip.preprocess)),
+        backbone.compute_reference(normalize_pixels(pixels, tiny_clip.preprocess)),
         rtol=2e-3,
         atol=2e-3,
     )
@@ -176,7 +176,7 @@ def create_clip(quick_gelu=True):
     config = TINY_CONFIG | {"quick_gelu": quick_gelu, "vision_cfg": vision}
     torch.manual_seed(0)
     network = open_clip.CLIP(**config)
-    network.visual.preprocess_cfg = vars(open_clip.transform.PreprocessCfg(size=(24, 40)))
+    network.visual.preprocess_cfg = vars(open_clip.transform_image.PreprocessCfg(size=(24, 40)))
     return Clip("random", network, config), torch.randn(2, 3, 24, 40)
 
 
@@ -221,5 +221,5 @@ def test_the_first_convolution_of_a_timm_network_runs_in_float32(monkeypatch):
         return output
 
     monkeypatch.setattr(F, "conv2d", record_dtype)
-    backbone.encoder(CPU, torch.bfloat16)(torch.randn(1, 3, 32, 32), ["pooled"])
+    backbone.create_inference_tower(CPU, torch.bfloat16)(torch.randn(1, 3, 32, 32), ["pooled"])
     assert dtypes[0] == torch.float32 and set(dtypes[1:]) == {torch.bfloat16}

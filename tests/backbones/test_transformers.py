@@ -21,6 +21,7 @@ from czsl_cache import UserError
 from czsl_cache.backbones.base import Backbone, normalize_pixels
 from czsl_cache.backbones.clip import Clip
 from czsl_cache.backbones.registry import canonicalize_name, load_backbone
+from czsl_cache.backbones.spec import BackboneSpec
 from czsl_cache.backbones.timm_models import Timm
 from czsl_cache.cache.store import Store
 from czsl_cache.extraction.encoder import PixelEncoder
@@ -51,7 +52,7 @@ def create_backbone(name):
     config = TINY_CONFIG | {"quick_gelu": False}
     config["vision_cfg"] = config["vision_cfg"] | OPEN_CLIP_CHANGES[name]
     network = open_clip.CLIP(**config)
-    network.visual.preprocess_cfg = vars(open_clip.transform.PreprocessCfg(size=network.visual.image_size))
+    network.visual.preprocess_cfg = vars(open_clip.transform_image.PreprocessCfg(size=network.visual.image_size))
     return Clip(name, network, config)
 
 
@@ -61,7 +62,7 @@ def create_images(sizes):
 
 
 def encode_view(backbone, images, view, kinds=KINDS, precision="float32"):
-    pixels = torch.from_numpy(np.stack([backbone.preprocess.view(image, view, "") for image in images]))
+    pixels = torch.from_numpy(np.stack([backbone.preprocess.render_view(image, view, "") for image in images]))
     return {k: x.float() for k, x in PixelEncoder(backbone, CPU, precision)(pixels, kinds, view).items()}
 
 
@@ -82,8 +83,10 @@ def test_every_kind_equals_that_of_the_librarys_forward_pass(name):
     for block in network.blocks if name in TIMM_NAMES else network.transformer.resblocks:
         block.register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
     inputs = torch.stack([Backbone.transform(backbone, image) for image in images])
-    assert_close(actual["pooled"], backbone.reference(inputs))
-    assert {kind: tuple(values.shape[1:]) for kind, values in actual.items()} == {k: backbone.shapes[k] for k in KINDS}
+    assert_close(actual["pooled"], backbone.compute_reference(inputs))
+    assert {kind: tuple(values.shape[1:]) for kind, values in actual.items()} == {
+        k: backbone.spec.shapes[k] for k in KINDS
+    }
     patches = torch.stack(outputs[::-2][::-1], dim=1)[:, :, prefix_count:]
     assert_close(actual["layers"][:, :, -1], patches.mean(2))
     assert_close(actual["spread"], patches.std(2, correction=0))
@@ -96,7 +99,7 @@ def test_the_aspect_view_of_mixed_shapes_equals_the_library_at_each_images_size(
     images = create_images([(136, 102), (50, 50), (30, 90), (68, 51)])
     weights = backbone.identity["weights"]
     actual = encode_view(backbone, images, "aspect")
-    assert all(tuple(values.shape[1:]) == backbone.shapes[kind] for kind, values in actual.items())
+    assert all(tuple(values.shape[1:]) == backbone.spec.shapes[kind] for kind, values in actual.items())
     for image, pooled in zip(images, actual["pooled"], strict=True):
         pixels = backbone.preprocess.geometry.resize_to_patches(image)
         network = copy.deepcopy(backbone.transformer)
@@ -137,9 +140,9 @@ def test_a_name_sets_the_input_size(tiny_backbone, tiny_resnet):
 
 
 def test_a_store_under_a_full_name_also_has_the_short_name(tmp_path):
-    store = Store.create(tmp_path, "open_clip:ViT-B-16-SigLIP2/webli", {"weights": "0"}, {"pooled": (8,)}, False)
+    store = Store.create(tmp_path, "open_clip:ViT-B-16-SigLIP2/webli", {"weights": "0"}, BackboneSpec({"pooled": (8,)}))
     assert store.has_name("siglip2-b16")
-    assert Store.create(tmp_path, "siglip2-b16", store.identity, store.shapes, False).directory == store.directory
+    assert Store.create(tmp_path, "siglip2-b16", store.identity, store.spec).directory == store.directory
 
 
 def test_a_convolutional_network_refuses_the_aspect_view(cli, dataset_directory, tiny_resnet):
@@ -176,7 +179,7 @@ def tiny_siglip(tmp_path, monkeypatch):
 
 def test_siglips_text_features_equal_open_clips(tiny_siglip):
     backbone = load_backbone(tiny_siglip)
-    tower = backbone.text_tower(CPU, torch.float32)
+    tower = backbone.create_text_tower(CPU, torch.float32)
     tokens = torch.tensor([[3, 4, 5, 7, 10, 1, 0, 0, 0, 0, 0, 0], [8, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]])
     expected = backbone.network.encode_text(tokens, normalize=True)
     torch.testing.assert_close(tower.encode_texts(["A photo of red_circle!", "blue"]), expected)

@@ -42,14 +42,14 @@ def save_clip(directory, image_size=32, **preprocess):
 
 def assert_same_as_library(backbone, transform, forward):
     for image in map(create_image, IMAGE_SIZES):
-        pixels = backbone.preprocess.view(image, "crop", "")
+        pixels = backbone.preprocess.render_view(image, "crop", "")
         inputs = transform(image)
         expected_pixels = (inputs.permute(1, 2, 0).numpy() * backbone.preprocess.std + backbone.preprocess.mean) * 255
         assert np.abs(pixels - expected_pixels).max() < 2.5
-        features = PixelEncoder(backbone, CPU, "float32")(torch.tensor(pixels[None]), backbone.shapes)
+        features = PixelEncoder(backbone, CPU, "float32")(torch.tensor(pixels[None]), backbone.spec.shapes)
         assert F.cosine_similarity(features["pooled"].float(), forward(inputs[None])).item() >= 0.9995
-        assert {kind: values.shape[1:] for kind, values in features.items()} == backbone.shapes
-        assert {backbone.preprocess.view(image, view, "").shape for view in ("pad", "aug0")} == {pixels.shape}
+        assert {kind: values.shape[1:] for kind, values in features.items()} == backbone.spec.shapes
+        assert {backbone.preprocess.render_view(image, view, "").shape for view in ("pad", "aug0")} == {pixels.shape}
 
 
 @pytest.mark.parametrize("image_size", [32, [24, 40]])

@@ -7,15 +7,22 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from czsl_cache.data.catalog import load_dataset
-from helpers import FAST_SETTINGS, format_set_options, join_process, read_rows, start_process, write_rows
+from helpers import (
+    FAST_SETTINGS,
+    create_pair_dataset,
+    format_set_options,
+    join_process,
+    read_rows,
+    start_process,
+    write_rows,
+)
 from PIL import Image
 
 import czsl_cache
 from czsl_cache import Folders
 from czsl_cache.cache import manifest, reader
 from czsl_cache.cache.store import Feature, list_stores
-from czsl_cache.data.dataset import Dataset, Row
+from czsl_cache.data.loading import load_dataset
 from czsl_cache.images.decoding import compute_content_key
 from czsl_cache.storage.documents import read_json, write_json
 from czsl_cache.storage.tensors import read_tensors, write_tensors
@@ -188,7 +195,7 @@ def test_imported_embeddings_train_without_image_files(
 def test_a_summary_is_the_manifest_without_its_images(tmp_path):
     names = ["images", "skipped", ', "images": {', '}, "skipped": {']
     for source in ('/a, "images', '/a, "skipped'):
-        dataset = Dataset.from_rows("images", source, (tmp_path,), [Row(name, "a", "o") for name in names])
+        dataset = create_pair_dataset("images", source, (tmp_path,), [(name, "a", "o") for name in names])
         image_index = manifest.ImageIndex(
             np.zeros(4, "S32"), [None] * 4, [""] * 4, dict(zip(names, names, strict=True))
         )
@@ -263,7 +270,7 @@ def test_removing_a_subset_keeps_what_other_label_files_need(cli, dataset_copy):
 
 def test_tiff_with_an_unversioned_fingerprint_is_hashed_again(tmp_path):
     Image.new("L", (4, 4)).save(path := tmp_path / "a.TIF")
-    dataset = Dataset.from_rows("tiff", "", (tmp_path,), [Row("a.TIF", "a", "o")])
+    dataset = create_pair_dataset("tiff", "", (tmp_path,), [("a.TIF", "a", "o")])
     status = path.stat()
     fingerprint = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     manifest.update_manifest(

@@ -15,14 +15,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from czsl_cache.data.catalog import load_dataset
 from helpers import FAST_SETTINGS, format_set_options, read_rows
 
 from czsl_cache import UserError
 from czsl_cache.data.dataset import SPLITS, TRAIN
 from czsl_cache.data.downloads import benchmarks
+from czsl_cache.data.loading import load_dataset
 from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
-from czsl_cache.images.reader import Locator
+from czsl_cache.images.reader import ImageReader
 
 RECORDS = [
     {"image": "old_car/1.jpg", "attr": "old", "obj": "car", "set": "train"},
@@ -287,7 +287,7 @@ def test_get_finds_names_that_windows_changed(cli, archive_directory, folders, t
     archive = pack_mit_states(tmp_path / "mit.zip", ["_url=1.jpg", "C_%5C_.jpg", "a?.jpg", "a_.jpg"], label_names)
     cli("data", "get", "mitstates", "--archive", archive)
     dataset = load_dataset("mitstates", folders.data)
-    assert [Path(Locator(dataset.roots).find(name)).read_text() for name in dataset.images] == list("0123")
+    assert [Path(ImageReader(dataset.roots).find_path(name)).read_text() for name in dataset.images] == list("0123")
 
 
 def test_get_reads_utf8_zip_names_without_the_flag(cli, archive_directory, folders, tmp_path):

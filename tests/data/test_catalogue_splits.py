@@ -16,7 +16,8 @@ from czsl_cache.cache.labelled import load_labelled_keys
 from czsl_cache.data.columns import Column
 from czsl_cache.data.dataset import TEST, TRAIN, UNSPLIT, VAL, Dataset
 from czsl_cache.data.schema import UNKNOWN
-from czsl_cache.data.splits import complete_split, get_contained_pairs, group_rows, make_folds
+from czsl_cache.data.splits.generation import complete_split, make_folds
+from czsl_cache.data.splits.groups import get_contained_pairs, group_rows
 
 
 def create_catalogue(seed, product_count=1500):
@@ -78,7 +79,7 @@ def test_rows_keep_their_splits_when_rows_are_added_and_cells_are_cleared(tmp_pa
     dataset = create_catalogue(0)
     initial_split = split_rows(dataset.select_rows(np.arange(2400)))
     blank_column = replace(dataset.columns[2], targets=np.full_like(dataset.columns[2].targets, UNKNOWN))
-    for extended_split in (dataset, replace(dataset, named_columns=(*dataset.columns[:2], blank_column))):
+    for extended_split in (dataset, replace(dataset, columns=(*dataset.columns[:2], blank_column))):
         assert (split_rows(extended_split)[:2400] == initial_split).all()
 
 
@@ -114,9 +115,11 @@ def test_a_run_stores_the_columns_and_needs_no_image_files(cli, folders, catalog
 
 def test_a_further_column_changes_the_digest_but_named_pairs_do_not():
     dataset = create_catalogue(0, 100)
-    assert dataset.hash_columns() != replace(dataset, named_columns=dataset.columns[:2]).hash_columns()
+    assert dataset.hash_columns() != replace(dataset, columns=dataset.columns[:2]).hash_columns()
     columns = [Column.from_cells(name, [("x",), ("y",)]) for name in ("Kind", "Colour")]
-    assert Dataset.from_columns("c", "c", (), ["1", "2"], columns, np.zeros(2, np.int8)).hash_columns() == []
+    assert (
+        Dataset("c", "c", (), np.array(["1", "2"], object), tuple(columns), np.zeros(2, np.int8)).hash_columns() == []
+    )
 
 
 def test_data_split_writes_a_table_and_its_description(cli, folders, catalogue_directory):

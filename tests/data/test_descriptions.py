@@ -11,13 +11,14 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from czsl_cache.data.catalog import load_dataset
 from helpers import read_rows, write_rows
 
 import czsl_cache
 from czsl_cache import UserError
+from czsl_cache.data.loading import load_dataset
 from czsl_cache.data.readers.cells import detect_separators, split_cell
-from czsl_cache.images.ids import ImageMatcher, scan_image_files
+from czsl_cache.images.files import scan_image_files
+from czsl_cache.images.ids import ImageMatcher
 from czsl_cache.text import NumberCell
 
 HEADER = ["Photo ID", "Product", "Kind", "Colour", "Heel's height"]

@@ -3,17 +3,17 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from czsl_cache.data.catalog import load_dataset
 from helpers import write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 
 from czsl_cache import UserError
 from czsl_cache.data.dataset import TEST, TRAIN, VAL
+from czsl_cache.data.loading import load_dataset
 from czsl_cache.data.readers.encoding import decode_text
 from czsl_cache.data.readers.table import read_table
 from czsl_cache.data.schema import MAX_PAIRS, MAX_WORDS
-from czsl_cache.images.reader import Locator
+from czsl_cache.images.reader import ImageReader
 
 CLEAN = "image,attr,obj,set\na/1.jpg,Navy Blue,café,train\na/2.jpg,None,01,val\nb/3.jpg,Navy Blue,01,test\n"
 ROWS = [("a/1.jpg", "Navy Blue", "café", TRAIN), ("a/2.jpg", "None", "01", VAL), ("b/3.jpg", "Navy Blue", "01", TEST)]
@@ -88,8 +88,8 @@ def test_file_names_are_matched_after_normalization(tmp_path):
     write_rows(tmp_path / "labels.csv", [{"image": name, "attr": "a", "obj": "o"} for name in names])
     dataset = load_dataset(tmp_path, tmp_path)
     assert dataset.images.tolist() == names
-    assert all(map(Locator(dataset.roots).find, names))
-    assert Locator(dataset.roots).find("img_2.jpg") is None
+    assert all(map(ImageReader(dataset.roots).find_path, names))
+    assert ImageReader(dataset.roots).find_path("img_2.jpg") is None
 
 
 def test_exact_file_name_takes_precedence_over_normalized_match(tmp_path):
@@ -97,7 +97,7 @@ def test_exact_file_name_takes_precedence_over_normalized_match(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / name).write_text(name)
     (tmp_path / "set/b/loop").symlink_to("loop")
-    find = Locator([tmp_path / "set", tmp_path / "set/images"]).find
+    find = ImageReader([tmp_path / "set", tmp_path / "set/images"]).find_path
     names = ("a/x.jpg", "B/Y.jpg", "../Beside/Z.jpg", f"{tmp_path}/beside/z.jpg")
     assert [Path(find(name)).read_text() for name in names] == [
         "set/images/a/x.jpg",
@@ -114,7 +114,7 @@ def test_files_are_found_in_a_directory_without_read_permission(tmp_path, monkey
     (tmp_path / "a").mkdir()
     (tmp_path / "a/x.jpg").touch()
     monkeypatch.setattr("os.scandir", raise_permission_error)
-    found = list(map(Locator([tmp_path]).find, ("a/x.jpg", "a/y.jpg", "b/x.jpg", "a")))
+    found = list(map(ImageReader([tmp_path]).find_path, ("a/x.jpg", "a/y.jpg", "b/x.jpg", "a")))
     assert found == [str(tmp_path / "a/x.jpg"), None, None, None]
 
 
@@ -124,7 +124,7 @@ def test_a_name_that_windows_changed_is_found(tmp_path, character, replacement):
     path = tmp_path / "Inc" / f"{replacement or chr(0xF000 + ord(character))}url=1.jpg"
     path.parent.mkdir()
     path.touch()
-    find = Locator([tmp_path]).find
+    find = ImageReader([tmp_path]).find_path
     assert find(f"Inc./{character}url=1.jpg") == str(path)
     assert find("Inc./url=1.jpg") is None
 

@@ -7,9 +7,9 @@ import shutil
 
 import numpy as np
 import pytest
-from czsl_cache.data.catalog import load_dataset
 
 from czsl_cache.data.dataset import SPLITS, TEST, TRAIN, VAL
+from czsl_cache.data.loading import load_dataset
 from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
 
 pytestmark = pytest.mark.slow

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from czsl_cache.data.catalog import load_dataset
-from helpers import FAST_SETTINGS, format_set_options, read_rows, write_rows
+from helpers import FAST_SETTINGS, create_pair_dataset, format_set_options, read_rows, write_rows
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
@@ -15,16 +14,18 @@ from PIL import Image, ImageDraw
 from czsl_cache import Folders, UserError
 from czsl_cache.cache.checking import check_data
 from czsl_cache.cache.labelled import load_labelled_keys, make_grouped_folds
-from czsl_cache.data.dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset, Row
+from czsl_cache.data.dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL
+from czsl_cache.data.loading import load_dataset
 from czsl_cache.data.readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
-from czsl_cache.data.splits import complete_split, group_rows, make_folds
+from czsl_cache.data.splits.generation import complete_split, make_folds
+from czsl_cache.data.splits.groups import group_rows
 from czsl_cache.images.signatures import cluster_signatures, compute_signatures, render_signature_pixels
 
 
 def create_random_dataset(seed, images=200):
     rng = np.random.default_rng(seed)
-    rows = [Row(f"{i}.jpg", f"a{rng.integers(6)}", f"o{rng.integers(5)}") for i in range(images)]
-    return Dataset.from_rows("random", "", (), rows), group_rows(rng.integers(1, 3 * images, images).astype(str))
+    rows = [(f"{i}.jpg", f"a{rng.integers(6)}", f"o{rng.integers(5)}") for i in range(images)]
+    return create_pair_dataset("random", "", (), rows), group_rows(rng.integers(1, 3 * images, images).astype(str))
 
 
 def assert_compositional(dataset, units, held_out):

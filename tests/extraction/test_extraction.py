@@ -32,6 +32,7 @@ from czsl_cache.cache import manifest, signatures
 from czsl_cache.cache.shards import get_row_count
 from czsl_cache.cache.signatures import load_signatures
 from czsl_cache.cache.store import Feature, Store
+from czsl_cache.data.loading import load_dataset
 from czsl_cache.extraction import decoder, loader, pipeline, writer
 from czsl_cache.extraction.encoder import PixelEncoder
 from czsl_cache.extraction.pipeline import extract_features

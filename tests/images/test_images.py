@@ -108,14 +108,14 @@ def test_crop_matches_torchvision(size, resize):
 def test_padding_preserves_all_pixels_and_augmentation_is_seeded_by_the_key():
     preprocess = Preprocess(48, (), (), "bicubic", 48)
     image = Image.fromarray(COLOUR)
-    assert np.array_equal(preprocess.view(image, "pad", "")[8:40], COLOUR)
+    assert np.array_equal(preprocess.render_view(image, "pad", "")[8:40], COLOUR)
     views = [
-        preprocess.view(image, view, key).tobytes()
+        preprocess.render_view(image, view, key).tobytes()
         for view, key in [("aug0", "a")] * 2 + [("aug1", "a"), ("aug0", "b")]
     ]
     assert views[0] == views[1] and len(set(views)) == 3
     for view in ("crop", "pad", "aug0"):
-        assert preprocess.view(Image.new("RGB", (1, 5000)), view, "").shape == (48, 48, 3)
+        assert preprocess.render_view(Image.new("RGB", (1, 5000)), view, "").shape == (48, 48, 3)
 
 
 def assert_decodes_to(content, expected, tolerance=4):

@@ -239,8 +239,10 @@ def test_a_restored_backbone_equals_the_librarys(tiny_backbone, tmp_path, dtype)
         expected.preprocess,
     )
     images = torch.randn(2, 3, 32, 32)
-    torch.testing.assert_close(actual.reference(images), expected.reference(images), rtol=0, atol=1e-4)
-    torch.testing.assert_close(*(b.text_tower(CPU, torch.float32).encode_texts(["red"]) for b in (actual, expected)))
+    torch.testing.assert_close(actual.compute_reference(images), expected.compute_reference(images), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        *(b.create_text_tower(CPU, torch.float32).encode_texts(["red"]) for b in (actual, expected))
+    )
 
 
 def test_other_backbone_weights_are_refused(run, tiny_backbone, tmp_path):

@@ -150,11 +150,11 @@ def test_feature_tables_are_resident_or_streamed_without_synchronising(
 def test_the_encoder_does_not_synchronise(view, accelerator, tiny_backbone):
     backbone = load_backbone(tiny_backbone)
     images = [draw_image("red", "star", np.random.default_rng(0)).resize(size) for size in ((40, 30), (20, 50))]
-    pixels = torch.from_numpy(np.stack([backbone.preprocess.view(image, view, "") for image in images]))
+    pixels = torch.from_numpy(np.stack([backbone.preprocess.render_view(image, view, "") for image in images]))
     encoder = PixelEncoder(backbone, select_device(accelerator))
-    expected = encoder(pixels, backbone.shapes, view)
+    expected = encoder(pixels, backbone.spec.shapes, view)
     with reject_synchronization():
-        pending = encoder.submit_batch(pixels, backbone.shapes, view)
+        pending = encoder.submit_batch(pixels, backbone.spec.shapes, view)
     torch.testing.assert_close(pending.wait_for_tensors(), expected)
 
 

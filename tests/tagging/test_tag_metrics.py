@@ -13,12 +13,12 @@ from czsl_cache.tagging.calibration import fit_calibration
 from czsl_cache.tagging.fitting import fit_thresholds
 from czsl_cache.tagging.metrics import ColumnCounter
 from czsl_cache.tagging.model import TagModel
-from czsl_cache.tagging.precision import UNREACHABLE, SamplingUnits, compute_precision_bounds, find_threshold
+from czsl_cache.tagging.precision import UNREACHABLE, SamplingGroups, compute_precision_bounds, find_threshold
 from czsl_cache.tagging.selection import TagSelector
 
 
 def create_units(groups):
-    return SamplingUnits(groups, groups)
+    return SamplingGroups(groups, groups)
 
 
 def test_the_bound_of_independent_tags_is_clopper_pearsons():

@@ -22,18 +22,22 @@ from czsl_cache.artifacts.loading import restore_run
 from czsl_cache.artifacts.run import Run
 from czsl_cache.data.dataset import TEST, TRAIN, VAL
 from czsl_cache.errors import DamagedFileError, UserError
-from czsl_cache.evaluation.scoring import create_feature_loader
+from czsl_cache.evaluation.scoring import PairScorer, create_feature_loader
 from czsl_cache.heads.best import compute_column_loss
 from czsl_cache.tagging import measurement as tag_assessment
 from czsl_cache.tagging.model import TAG_MODEL_FILE, TagModel
 from czsl_cache.tagging.novelty import create_novelty_scorer, fit_novelty_model
 from czsl_cache.tagging.selection import TagSelector
-from czsl_cache.tagging.tagger import TagScorer
+from czsl_cache.tagging.tagger import Tagger
 from czsl_cache.training.sampler import BatchSampler
 from czsl_cache.training.step import TrainStep
 
 CPU = torch.device("cpu")
 SETTINGS = FAST_SETTINGS["best"] | {"column_hidden": 32, "epochs": 3, "min_steps": 20, "lr": 0.01}
+
+
+def create_tagger(head, run, pairs, mask):
+    return Tagger(PairScorer(head, pairs), TagModel.read(run), mask)
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +98,7 @@ def test_train_reports_the_tags_that_the_stored_run_predicts(run, restored):
     head, dataset, load_features = restored
     rows = dataset.get_all_rows(TEST)
     reported = run.result["tags"]["test"]
-    scores = TagScorer.create(head, run, head.vocabulary.candidates(), None)(load_features(rows))
+    scores = create_tagger(head, run, head.vocabulary.candidates(), None)(load_features(rows))
     masks = TagSelector.create(run).select_tags([x.numpy() for x in scores.columns], scores.novelty.numpy())
     is_exact_match = np.ones(len(rows), bool)
     assert list(reported["columns"]) == ["Shape", "Colour", "Finish", "Tone"]
@@ -118,18 +122,16 @@ def test_columns_respect_the_candidates(run, restored):
     head, dataset, load_features = restored
     features = load_features(np.arange(5))
     pairs = head.vocabulary.candidates()
-    expected, shuffled = (TagScorer.create(head, run, x, None)(features) for x in (pairs, pairs[::-1].copy()))
+    expected, shuffled = (create_tagger(head, run, x, None)(features) for x in (pairs, pairs[::-1].copy()))
     torch.testing.assert_close(shuffled.columns, expected.columns)
-    restricted = TagScorer.create(head, run, dataset.encoding.encode(np.array([0, 2]), np.array([1, 1])), None)(
-        features
-    )
+    restricted = create_tagger(head, run, dataset.encoding.encode(np.array([0, 2]), np.array([1, 1])), None)(features)
     assert (restricted.columns[0][:, 1] == 1).all() and not restricted.columns[1][:, [1, 3]].any()
 
 
 def test_a_run_without_a_tag_model_sums_its_pair_probabilities(run, restored):
     head, _, load_features = restored
     old_run = Run(run.directory, replace(run.record, has_tag_model=False))
-    pairs, columns, novelty = TagScorer.create(head, old_run, np.arange(12), None)(load_features(np.arange(5)))
+    pairs, columns, novelty = create_tagger(head, old_run, np.arange(12), None)(load_features(np.arange(5)))
     torch.testing.assert_close(columns, [pairs.view(5, 4, 3).sum(1), pairs.view(5, 4, 3).sum(2)])
     assert not novelty.any()
 
@@ -139,7 +141,7 @@ def test_a_refitted_head_does_not_favour_unseen_pairs(run, restored):
     model = TagModel.read(run)
     model = replace(model, column_calibration=model.column_calibration._replace(bias=3.0))
     biases = [
-        TagScorer(head, replace(model, seen_count=count), np.arange(12), None).model.column_calibration.bias
+        Tagger(PairScorer(head, np.arange(12)), replace(model, seen_count=count), None)._model.column_calibration.bias
         for count in (model.seen_count, model.seen_count - 1)
     ]
     assert biases == [3, 0]

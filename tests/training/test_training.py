@@ -195,9 +195,7 @@ def test_each_epoch_is_logged_to_tensorboard(cached_cli, train):
 def test_documented_head_trains_from_a_file_and_untrusted_code_is_refused(
     cached_cli, dataset_directory, tiny_backbone, monkeypatch
 ):
-    Path("my_head.py").write_text(
-        re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1]
-    )
+    Path("my_head.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "docs/own-head.md").read_text(), re.S)[1])
     result = cached_cli.run_json(
         "train", "--head", "my_head.py:MyHead", "--backbone", tiny_backbone, "--set", "epochs=1"
     )

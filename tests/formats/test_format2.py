@@ -20,7 +20,7 @@ from helpers import read_rows
 
 import czsl_cache
 
-ARCHIVE_PATH = Path(__file__).parent / "fixtures" / "format2.tar.xz"
+ARCHIVE_PATH = Path(__file__).parents[1] / "fixtures" / "format2.tar.xz"
 with tarfile.open(ARCHIVE_PATH) as archive:
     EXPECTED = json.load(archive.extractfile("expected.json"))
 ORIGINAL_DIRECTORY = "/tmp/czsl-format2"
@@ -208,7 +208,7 @@ def test_a_users_head_computes_its_memoized_statistics_again(cli):
     assert_training_matches(cli.run_json(*case["arguments"]), case)
 
 
-def test_a_users_head_needs_trust_code_without_the_stored_trust_mark(cli):
+def test_a_users_head_needs_trust_code_without_the_stored_trust_marker(cli):
     shutil.rmtree("state")
     Path("own_head.py").unlink()
     case = EXPECTED["eval"]["plugin_clip"][0]
