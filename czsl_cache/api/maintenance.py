@@ -24,6 +24,9 @@ def list_cache(*, folders: Folders | None = None) -> CacheSummary:
 
     Returns:
         The document of `czsl cache list --json`: the `backbones` with their `features`, and the data `sets`.
+
+    Raises:
+        UserError: A store's description or a manifest is damaged. `verify_cache` finds such files.
     """
     return maintenance.describe_cache((folders or Folders()).cache)
 
@@ -37,6 +40,9 @@ def verify_cache(*, repair: bool = False, folders: Folders | None = None) -> Ver
 
     Returns:
         The document of `czsl cache verify --json`: the number of `files`, and the paths of the `damaged` ones.
+
+    Raises:
+        UserError: A file is in the format of a later release.
     """
     return maintenance.verify_cache((folders or Folders()).cache, repair)
 

@@ -88,14 +88,18 @@ def predict(
 ) -> list[ImagePrediction]:
     """Label image files once, as `czsl predict` does. To keep a run loaded, use `load_run`.
 
-    `top`, `pairs`, `min_probability`, `bias`, `skip_unreadable`, `target_precision` and `tag_novel` are as for
-    `Predictor.predict`.
-
     Args:
         run: The directory of a run. Of several seeds, the first is loaded.
         images: Image files and directories, or .npz files of embeddings.
         out: A CSV file to write.
         on_result: Receives each result as it is computed, instead of the returned list, so that memory is constant.
+        top: The maximum length of `predictions`, `attrs` and `objs` in a result.
+        pairs: The candidates, as a file or as (attr, obj) names. By default, every attribute with every object.
+        min_probability: Less probable pairs and tags are omitted.
+        bias: Added to the log-scores of unseen pairs. By default, the value fitted on val.
+        skip_unreadable: Give an unreadable image an `error` instead of raising.
+        target_precision: Keep only the tags that are correct with at least this frequency, such as 0.9.
+        tag_novel: Also tag the images that are unlike the training set.
         overwrite: Replace an `out` that this call cannot reproduce.
         trust_code: Execute code in the run that this user has not trusted before.
         device: A torch device such as `cpu` or `cuda:1`. By default, the fastest available.

@@ -76,7 +76,7 @@ class Backbone(ABC):
         self.preprocess = Preprocess.from_identity({**identity["preprocess"], "patch_size": self.preprocess.patch_size})
         vars(self).pop("identity", None)
 
-    @property
+    @cached_property
     def cpu_batch_size(self) -> int:
         """A batch's activations should fit in the processor's caches."""
         if self.layout is None:

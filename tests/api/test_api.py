@@ -10,12 +10,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import click
 import numpy as np
 import pytest
 from helpers import FAST_SETTINGS, ROOT, format_set_options, read_rows, write_rows
 
 import czsl_cache
 from czsl_cache import UserError
+from czsl_cache.cli import czsl
 from czsl_cache.heads.registry import find_head, get_builtin_heads
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -88,6 +90,36 @@ def test_report_writes_the_page_of_the_command(cli, get_trained_run):
         czsl_cache.report([Path(run)], out="page.html")
     czsl_cache.report([Path(run)], out=Path("page.html"), split="val", overwrite=True)
     assert "The val split" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "command, function, arguments",
+    [
+        ("data get {data}", "get_data", ["{data}"]),
+        ("data split {data}/labels.csv --out split.csv", "split_data", ["{data}/labels.csv", "split.csv"]),
+        ("cache list", "list_cache", []),
+        ("cache verify", "verify_cache", []),
+        ("runs {run}", "list_runs", ["{run}"]),
+        ("predict {run} {data}/images/000.png", "predict", ["{run}", "{data}/images/000.png"]),
+    ],
+)
+def test_a_function_returns_the_document_of_its_command(
+    cli, get_trained_run, dataset_directory, command, function, arguments
+):
+    fields = {"data": dataset_directory, "run": get_trained_run("zeroshot")["run"]}
+    czsl_cache.check_data(dataset_directory)
+    expected = cli.run_json(*command.format(**fields).split())
+    assert getattr(czsl_cache, function)(*(argument.format(**fields) for argument in arguments)) == expected
+
+
+def test_every_command_calls_one_public_function():
+    commands = []
+    for command in czsl.commands.values():
+        commands += command.commands.values() if isinstance(command, click.Group) else [command]
+    assert len(commands) > 20
+    for command in commands:
+        (function,) = re.findall(r"czsl_cache\.(\w+)\(", inspect.getsource(command.callback))
+        assert function in czsl_cache.__all__
 
 
 def test_check_data_returns_problems_and_escapes_them_in_html(cli, dataset_copy):

@@ -161,11 +161,11 @@ def test_names_are_canonicalized_and_unknown_names_are_refused():
 def test_automatic_precision_falls_back_to_float32(tiny_clip, monkeypatch):
     monkeypatch.setattr("czsl_cache.extraction.encoder.select_dtype", lambda *_: torch.bfloat16)
     pixels = create_pixels(tiny_clip)
-    reference = tiny_clip.reference
+    reference = tiny_clip.compute_reference
     for kind, offset, expected in (("pooled", 0, "bfloat16"), ("tokens", 0, "float32"), ("pooled", 0.2, "float32")):
-        monkeypatch.setattr(tiny_clip, "reference", lambda images, offset=offset: reference(images) + offset)
+        monkeypatch.setattr(tiny_clip, "compute_reference", lambda images, offset=offset: reference(images) + offset)
         encoder = PixelEncoder(tiny_clip, CPU)
-        encoder.verify([Image.fromarray(pixels[0].numpy())], library_transform=False)
+        encoder.verify_precision([Image.fromarray(pixels[0].numpy())], library_transform=False)
         encoder(pixels, [kind])
         assert encoder.dtype == getattr(torch, expected)
 

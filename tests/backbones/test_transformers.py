@@ -20,6 +20,7 @@ import czsl_cache
 from czsl_cache import UserError
 from czsl_cache.backbones.base import Backbone, normalize_pixels
 from czsl_cache.backbones.clip import Clip
+from czsl_cache.backbones.convert import apply_lora, merge_lora
 from czsl_cache.backbones.registry import canonicalize_name, load_backbone
 from czsl_cache.backbones.spec import BackboneSpec
 from czsl_cache.backbones.timm_models import Timm
@@ -52,7 +53,7 @@ def create_backbone(name):
     config = TINY_CONFIG | {"quick_gelu": False}
     config["vision_cfg"] = config["vision_cfg"] | OPEN_CLIP_CHANGES[name]
     network = open_clip.CLIP(**config)
-    network.visual.preprocess_cfg = vars(open_clip.transform_image.PreprocessCfg(size=network.visual.image_size))
+    network.visual.preprocess_cfg = vars(open_clip.transform.PreprocessCfg(size=network.visual.image_size))
     return Clip(name, network, config)
 
 
@@ -78,11 +79,11 @@ def test_every_kind_equals_that_of_the_librarys_forward_pass(name):
     actual, bfloat16_features = (
         encode_view(backbone, images, "crop", precision=precision) for precision in ("float32", "bfloat16")
     )
-    network = backbone.transformer
+    network = backbone.create_tower().network
     prefix_count = backbone.layout.prefix_count
     for block in network.blocks if name in TIMM_NAMES else network.transformer.resblocks:
         block.register_forward_hook(lambda _module, _inputs, output: outputs.append(output))
-    inputs = torch.stack([Backbone.transform(backbone, image) for image in images])
+    inputs = torch.stack([Backbone.transform_image(backbone, image) for image in images])
     assert_close(actual["pooled"], backbone.compute_reference(inputs))
     assert {kind: tuple(values.shape[1:]) for kind, values in actual.items()} == {
         k: backbone.spec.shapes[k] for k in KINDS
@@ -102,7 +103,7 @@ def test_the_aspect_view_of_mixed_shapes_equals_the_library_at_each_images_size(
     assert all(tuple(values.shape[1:]) == backbone.spec.shapes[kind] for kind, values in actual.items())
     for image, pooled in zip(images, actual["pooled"], strict=True):
         pixels = backbone.preprocess.geometry.resize_to_patches(image)
-        network = copy.deepcopy(backbone.transformer)
+        network = copy.deepcopy(backbone.create_tower().network)
         if name in TIMM_NAMES:
             network.set_input_size(img_size=pixels.shape[:2])
         else:
@@ -111,6 +112,36 @@ def test_the_aspect_view_of_mixed_shapes_equals_the_library_at_each_images_size(
         assert_close(pooled, network(normalize_pixels(torch.tensor(pixels[None]), backbone.preprocess))[0])
     del backbone.identity
     assert backbone.identity["weights"] == weights
+
+
+@pytest.mark.parametrize(
+    "name", ["vit_tiny_patch16_224", "eva02_tiny_patch14_224", "beit_base_patch16_224", "standard"]
+)
+def test_adapters_start_at_the_frozen_features_and_merge_without_a_change(name):
+    backbone = create_backbone(name)
+    tower = backbone.create_tower()
+    weight_names = set(tower.state_dict())
+    images = torch.randn(2, 3, *backbone.preprocess.shape)
+    frozen = tower(images, KINDS)
+
+    apply_lora(tower, rank=2, block_count=1)
+    torch.testing.assert_close(tower(images, KINDS), frozen)
+    adapters = {key: value for key, value in tower.named_parameters() if value.requires_grad}
+    assert {key.rpartition(".")[2] for key in adapters} == {"down", "up"}
+    assert all(f"blocks.{backbone.layout.depth - 1}." in key for key in adapters)
+
+    tower(images)["pooled"][:, 0].sum().backward()
+    assert all(value.grad.any() for key, value in adapters.items() if key.endswith(".up"))
+    with torch.no_grad():
+        for value in adapters.values():
+            value += 0.1 * torch.randn_like(value)
+        adapted = tower(images, KINDS)
+    assert not torch.allclose(adapted["pooled"], frozen["pooled"], atol=1e-3)
+
+    merge_lora(tower)
+    assert set(tower.state_dict()) == weight_names
+    assert_close(backbone.compute_reference(images), adapted["pooled"])
+    assert_close(backbone.create_inference_tower(CPU, torch.float32)(images, KINDS), adapted)
 
 
 @given(st.integers(1, 20_000), st.integers(1, 20_000))
@@ -131,8 +162,8 @@ def test_a_name_sets_the_input_size(tiny_backbone, tiny_resnet):
     size = 2 * original.preprocess.size
     resized = load_backbone(f"{tiny_backbone}@{size}")
     assert resized.preprocess.shape == (size, size) and resized.identity != original.identity
-    assert resized.shapes["tokens"][0] - 1 == 4 * (original.shapes["tokens"][0] - 1)
-    PixelEncoder(resized, CPU).verify(create_images([(90, 70)]))
+    assert resized.spec.shapes["tokens"][0] - 1 == 4 * (original.spec.shapes["tokens"][0] - 1)
+    PixelEncoder(resized, CPU).verify_precision(create_images([(90, 70)]))
     assert canonicalize_name("timm:vit_base_patch14_dinov2.lvd142m@224") == "dinov2-b14@224"
     for name, message in [(f"{tiny_backbone}@{size + 1}", "multiple of"), (f"{tiny_resnet}@128", "fixed input size")]:
         with pytest.raises(UserError, match=message):
@@ -229,8 +260,8 @@ def test_best_patch_adds_each_values_highest_score_among_the_cells(dataset_direc
     settings = {"views": ["crop"], "best_patch": True}
     head, batch = create_head_and_batch("best", dataset_directory, tiny_backbone, cached_folders, **settings)
     torch.nn.init.zeros_(head.patch.weight)
-    before = torch.cat(head.eval()._compute_logits(batch.features), 2)
+    before = torch.cat(head.eval()._compute_logits(batch.features)[:4], 2)
     torch.nn.init.normal_(head.patch.weight)
     cells = F.layer_norm(batch.features["crop_grid"].float(), head.patch.weight.shape[1:])
     expected = before + (cells @ head.patch.weight.T).amax(1, keepdim=True)
-    torch.testing.assert_close(torch.cat(head._compute_logits(batch.features), 2), expected, rtol=0.02, atol=0.2)
+    torch.testing.assert_close(torch.cat(head._compute_logits(batch.features)[:4], 2), expected, rtol=0.02, atol=0.2)

@@ -87,7 +87,7 @@ def test_a_network_that_does_not_take_rgb_images_is_refused(tmp_path, monkeypatc
 def ignore_resize_mode(monkeypatch):
     """Make open_clip backbones crop regardless of their `resize_mode`, as stores of format 1 did."""
     create = clip.Preprocess
-    monkeypatch.setattr(clip, "Preprocess", lambda *fields: replace(create(*fields), resize_mode="shortest"))
+    monkeypatch.setattr(clip, "Preprocess", lambda **fields: replace(create(**fields), resize_mode="shortest"))
     return lambda: monkeypatch.setattr(clip, "Preprocess", create)
 
 
@@ -102,7 +102,7 @@ def test_extraction_detects_wrong_preprocessing(folders, dataset_copy, tmp_path,
 def test_a_store_with_other_preprocessing_keeps_its_predictions(
     cli, dataset_directory, tmp_path, ignore_resize_mode, monkeypatch
 ):
-    monkeypatch.setattr(PixelEncoder, "verify", lambda *_, **__: None)
+    monkeypatch.setattr(PixelEncoder, "verify_precision", lambda *_, **__: None)
     extract = ["extract", "--data", dataset_directory, "--backbone", save_clip(tmp_path / "m", resize_mode="squash")]
     old_store = cli.run_json(*extract)[0]["folder"]
     old_run = cli.run_json("train", "--head", "zeroshot")

@@ -54,17 +54,30 @@ def test_idle_threads_sleep_unless_the_user_has_set_a_policy(monkeypatch, enviro
 def test_exit_handlers_run_and_buffered_output_is_flushed():
     script = """
 import atexit, click
-from czsl_cache.cli import main
+from czsl_cache.cli.scripts import run_czsl
 
 @click.command()
 def register_handler():
     atexit.register(print, "handler output")
     return 3
 
-main(register_handler)
+run_czsl(register_handler)
 """
     process = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (process.returncode, process.stdout, process.stderr) == (3, "handler output\n", "")
+
+
+def test_a_program_that_calls_main_keeps_its_own_exit_status():
+    script = """
+import contextlib, sys
+from czsl_cache.cli import main
+
+with contextlib.suppress(SystemExit):
+    main()
+sys.exit(7)
+"""
+    process = subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True, timeout=60)
+    assert process.returncode == 7
 
 
 @pytest.mark.parametrize("command", ["--help", "runs --out runs.csv", "cache list", "compare {run}"])

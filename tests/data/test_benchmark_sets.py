@@ -219,8 +219,8 @@ def test_a_t7_from_python2_loads_without_torch(tmp_path, pickle_value):
     (tmp_path / METADATA_FILE).write_bytes(header + b"\x80\2](" + body + b"e." + pickle.dumps([], 2))
     assert load_records(tmp_path) == UNICODE_RECORDS
     script = (
-        "import sys, pathlib; from czsl_cache.data.readers.layout import read_layout;"
-        "read_layout(pathlib.Path(sys.argv[1]), '', ''); assert 'torch' not in sys.modules"
+        "import sys, pathlib; from czsl_cache.data.readers.layout import read_metadata;"
+        "read_metadata(pathlib.Path(sys.argv[1])); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 

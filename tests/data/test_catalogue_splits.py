@@ -35,9 +35,8 @@ def create_catalogue(seed, product_count=1500):
         sample_column("b", 500, [0.5, 0.3, 0.2]),
     ]
     rows = range(2 * product_count)
-    dataset = Dataset.from_columns(
-        "c", "c", (), [f"{r}.jpg" for r in rows], columns, np.full(len(rows), UNSPLIT, np.int8)
-    )
+    images = np.array([f"{row}.jpg" for row in rows], object)
+    dataset = Dataset("c", "c", (), images, tuple(columns), np.full(len(rows), UNSPLIT, np.int8), "random")
     return replace(dataset, groups=np.array([str(row // 2) for row in rows], object), group_column="product")
 
 
@@ -111,6 +110,24 @@ def test_a_run_stores_the_columns_and_needs_no_image_files(cli, folders, catalog
         stored = Run.read(directory).labels[0]
         assert (stored.columns, stored.published) == (expected.columns, False)
         assert json.loads((directory / "run.json").read_text())["format"] == 2
+
+
+def test_the_descriptions_policy_decides_the_split(cli, dataset_copy, folders):
+    rows = [{name: row[name] for name in ("image", "attr", "obj")} for row in read_rows(dataset_copy / "labels.csv")]
+    table = write_rows(dataset_copy / "labels.csv", rows)
+    description = "table = 'labels.csv'\nimage_column = 'image'\nobj_column = 'obj'\nattr_columns = ['attr']\n"
+    path = dataset_copy / "described.toml"
+
+    def load_split(data, cache_name):
+        return load_labelled_keys(str(data), replace(folders, cache=Path(cache_name)))[0].split.tolist()
+
+    expected = load_split(table, "csv")
+    path.write_text(description)
+    assert load_split(path, "random") != expected
+    path.write_text(description + "split = 'compositional'")
+    assert load_split(path, "compositional") == expected
+    path.write_text(description + "split = 'stratified'")
+    assert "'compositional' or 'random'" in cli.get_refusal("data", "check", path)
 
 
 def test_a_further_column_changes_the_digest_but_named_pairs_do_not():

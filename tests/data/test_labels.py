@@ -184,7 +184,7 @@ def test_oversized_label_space_is_refused_before_any_allocation_per_pair(tmp_pat
 
 def test_label_space_at_the_limits_is_accepted(tmp_path):
     lines = (f"{row}.jpg,a{row},o{row % (MAX_PAIRS // MAX_WORDS)}\n" for row in range(MAX_WORDS))
-    assert load_content(tmp_path, "image,attr,obj\n" + "".join(lines)).size == MAX_PAIRS
+    assert load_content(tmp_path, "image,attr,obj\n" + "".join(lines)).pair_count == MAX_PAIRS
 
 
 @given(st.sampled_from(["", "+AGE-", "~{", "\x1b$B", "GIF89aé", "\0", '<meta charset="koi8-r">']), st.text())

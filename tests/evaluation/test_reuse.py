@@ -11,6 +11,9 @@ import czsl_cache
 from czsl_cache.backbones.text.tower import TextTower
 from czsl_cache.cache.shards import Shard
 from czsl_cache.heads.best import Best
+from czsl_cache.heads.registry import find_head
+from czsl_cache.tagging.assessment import assess_head
+from czsl_cache.training import trainer
 
 
 @pytest.fixture
@@ -53,6 +56,31 @@ def test_rescoring_refuses_a_training_setting(cached_cli, get_trained_run):
     assert "Did you mean 'prior'" in cached_cli.get_refusal("eval", run, "--set", "priors=1")
 
 
+@pytest.mark.parametrize(
+    "head, method", [("best", "_compute_logits"), ("ulao", "_embed_images"), ("scd", "_compute_embeddings")]
+)
+def test_val_and_test_pass_through_a_trained_head_once(
+    cached_cli, dataset_directory, tiny_backbone, tiny_resnet, monkeypatch, head, method
+):
+    batch_sizes = []
+    forward = getattr(find_head(head), method)
+
+    def record_batch_size(self, inputs):
+        tensor = next(iter(inputs.values())) if isinstance(inputs, dict) else inputs
+        batch_sizes.append(len(tensor))
+        return forward(self, inputs)
+
+    def assess_and_record(*arguments):
+        monkeypatch.setattr(find_head(head), method, record_batch_size)
+        return assess_head(*arguments)
+
+    monkeypatch.setattr(trainer, "assess_head", assess_and_record)
+    backbone = tiny_resnet if head == "scd" else tiny_backbone
+    result = czsl_cache.train(head, dataset_directory, backbone, settings=FAST_SETTINGS[head] | {"feasibility": True})
+    assert result["tags"]["test"] and result["test"]["open"]
+    assert batch_sizes == [24, 24]
+
+
 def test_a_second_run_reuses_tables_towers_prompts_and_statistics(
     folders, dataset_directory, tiny_backbone, count_calls
 ):
@@ -78,7 +106,7 @@ def test_prediction_encodes_no_pair_prompt(cached_cli, dataset_directory, tiny_b
     Path("without/refit-pairs.safetensors").unlink()
     cached_cli(*train, "--out", "stored")
     shutil.copytree("stored", "moved")
-    calls = count_calls(czsl_cache.heads.registry.find_head(head), "encode_pairs")
+    calls = count_calls(find_head(head), "encode_pairs")
     for run, call_count in (("moved", 0), ("without", 1), ("without", 1)):
         predictions = cached_cli.run_json("predict", run, image, "--top", 12)[0]["predictions"]
         assert [p["probability"] for p in predictions] == pytest.approx([p["probability"] for p in expected], abs=5e-3)

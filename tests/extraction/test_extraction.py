@@ -28,7 +28,7 @@ from PIL import Image
 import czsl_cache
 from czsl_cache import Folders, RunError, UserError
 from czsl_cache.backbones.registry import load_backbone
-from czsl_cache.cache import manifest, signatures
+from czsl_cache.cache import manifest
 from czsl_cache.cache.shards import get_row_count
 from czsl_cache.cache.signatures import load_signatures
 from czsl_cache.cache.store import Feature, Store
@@ -45,7 +45,7 @@ SMALL_SHARDS = """
 from czsl_cache.backbones.clip import Clip
 from czsl_cache.extraction import writer
 writer.SHARD_ROWS = 8
-Clip.batch_size = property(lambda self: 8, lambda self, value: None)
+Clip.cpu_batch_size = 8
 """
 SIGNAL_AT_FSYNC = """
 import os
@@ -68,7 +68,7 @@ def arguments(dataset_copy, tiny_backbone):
 @pytest.fixture
 def backbone(tiny_backbone):
     backbone = load_backbone(tiny_backbone)
-    backbone.batch_size = 4
+    backbone.cpu_batch_size = 4
     return backbone
 
 
@@ -239,7 +239,7 @@ def count_passes(monkeypatch):
     """Return a function that gives the numbers of image files read, hashed and decoded since its previous call."""
     reads = record_calls(monkeypatch, decoder, "read_image_bytes")
     monkeypatch.setattr(images, "read_image_bytes", decoder.read_image_bytes)
-    monkeypatch.setattr(signatures, "read_image_bytes", decoder.read_image_bytes)
+    monkeypatch.setattr("czsl_cache.images.reader.read_image_bytes", decoder.read_image_bytes)
     hashes = record_calls(monkeypatch, images, "has_inferred_white_level")
     decodes = record_calls(monkeypatch, images, "_read_transposition")
 
@@ -350,7 +350,7 @@ def test_keys_are_saved_during_the_extraction(cli, arguments, count_passes):
 def test_a_file_that_changes_after_it_was_indexed_is_not_stored(cli, arguments, dataset_copy, monkeypatch):
     cli(*arguments)
     monkeypatch.setattr(
-        PixelEncoder, "verify", lambda *_: Image.new("RGB", (9, 9)).save(dataset_copy / "images/000.png")
+        PixelEncoder, "verify_precision", lambda *_: Image.new("RGB", (9, 9)).save(dataset_copy / "images/000.png")
     )
     assert "images/000.png: changed during the extraction" in cli.get_refusal(*arguments[:-1], "pad/pooled")
     assert sum(map(get_row_count, list_shards("*/pad/pooled"))) == 95
@@ -415,10 +415,10 @@ def test_skipped_image_is_retried_although_its_file_is_unchanged(
 def test_backbones_share_decoding_and_resizing(run_pipeline, backbone, tiny_backbone, monkeypatch, tmp_path):
     other = load_backbone(tiny_backbone)
     other.network.visual.proj.neg_()
-    other.batch_size = 7
+    other.cpu_batch_size = 7
     pad = Feature("pad", "pooled")
     expected = run_pipeline([(other, [POOLED])], cache_directory=tmp_path / "separate", precision="float32")[0]
-    monkeypatch.setattr(PixelEncoder, "verify", lambda *_: None)
+    monkeypatch.setattr(PixelEncoder, "verify_precision", lambda *_: None)
     decodes = record_calls(monkeypatch, images, "decode_image")
     renders = record_calls(monkeypatch, Geometry, "render_view")
     first, second = run_pipeline([(backbone, [POOLED, pad]), (other, [POOLED]), (other, [])], precision="float32")
@@ -450,11 +450,11 @@ def test_decoder_process_exits_when_its_socket_closes_and_does_not_import_torch(
 
 
 def test_killed_decoder_process_is_a_run_error(run_pipeline, backbone, decoder_processes, monkeypatch):
-    monkeypatch.setattr(PixelEncoder, "verify", lambda *_: decoder_processes[0].kill())
+    monkeypatch.setattr(PixelEncoder, "verify_precision", lambda *_: decoder_processes[0].kill())
     with pytest.raises(RunError, match="decoder process exited with status -9"):
         run_pipeline([(backbone, [POOLED])], skip_unreadable=True)
     assert all(process.poll() is not None for process in decoder_processes)
-    monkeypatch.setattr(PixelEncoder, "verify", lambda *_: None)
+    monkeypatch.setattr(PixelEncoder, "verify_precision", lambda *_: None)
     assert run_pipeline([(backbone, [POOLED])])[0]["skipped"] == {}
 
 
@@ -517,7 +517,7 @@ def test_accelerator_features_equal_cpu_features(
 ):
     (dataset_copy / "images/010.png").write_bytes(b"")
     requests = [
-        (network, [Feature(view, kind) for view in ("crop", "aug0") for kind in network.shapes])
+        (network, [Feature(view, kind) for view in ("crop", "aug0") for kind in network.spec.shapes])
         for network in (backbone, load_backbone(tiny_resnet))
     ]
     expected = run_pipeline(requests, "cpu", tmp_path / "cpu", precision="float32", skip_unreadable=True)

@@ -25,7 +25,7 @@ from czsl_cache.evaluation.feasibility import compute_feasibility
 from czsl_cache.heads.best import estimate_log_counts
 from czsl_cache.heads.registry import get_builtin_heads
 from czsl_cache.storage.tensors import compute_tensors_digest, read_tensors
-from czsl_cache.training.loop import find_best_epoch, fit_model
+from czsl_cache.training.loop import find_best_epoch, fit_model, refit_model
 from czsl_cache.training.optimizer import Adam
 from czsl_cache.training.step import TrainStep
 
@@ -124,9 +124,9 @@ def test_optimizer_matches_torch(name, reference_class, cached_folders, dataset_
     torch.testing.assert_close(list(head.parameters()), copies)
 
 
-@pytest.mark.parametrize("last_epoch", [None, 2])
+@pytest.mark.parametrize("refit_epoch_count", [None, 2])
 def test_an_averaging_run_keeps_the_mean_of_its_steps(
-    last_epoch, cached_folders, dataset_directory, tiny_backbone, monkeypatch
+    refit_epoch_count, cached_folders, dataset_directory, tiny_backbone, monkeypatch
 ):
     step_weights = []
     step = Adam.step
@@ -139,13 +139,15 @@ def test_an_averaging_run_keeps_the_mean_of_its_steps(
             "best", dataset_directory, tiny_backbone, cached_folders, lr=0.01, average=average
         )
         head = model.head
-        epochs = fit_model(model, dataset, 0, last_epoch=last_epoch)
+        if refit_epoch_count:
+            refit_model(model, dataset, 0, refit_epoch_count)
+            epoch_count = refit_epoch_count
+        else:
+            epoch_count = find_best_epoch(fit_model(model, dataset, 0))
         trajectories.append(torch.stack(step_weights))
         step_weights.clear()
     assert torch.equal(*trajectories), "evaluating the mean must not disturb training"
-    torch.testing.assert_close(
-        head.hidden.weight, trajectories[1][: 4 * (last_epoch or find_best_epoch(epochs))].mean(0)
-    )
+    torch.testing.assert_close(head.hidden.weight, trajectories[1][: 4 * epoch_count].mean(0))
 
 
 @pytest.mark.parametrize("name", HEADS)

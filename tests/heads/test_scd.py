@@ -70,7 +70,8 @@ def test_loss_and_gradients_of_each_ablation(build_head, parts):
 def test_fully_negative_samples_and_a_batch_of_a_single_pair(build_head):
     head, batch = build_head(semi_negatives=0)
     assert_same_loss_and_gradients(head, head.loss(batch), compute_reference_loss(head, batch))
-    single_pair_batch = Batch(batch.features, *(labels[:1].expand(10) for labels in batch[1:]))
+    first_labels = [labels[:1].expand(10) for labels in (batch.attr, batch.obj, batch.pair)]
+    single_pair_batch = Batch(batch.features, *first_labels)
     assert_same_loss_and_gradients(head, head.loss(single_pair_batch), compute_reference_loss(head, single_pair_batch))
 
 
@@ -112,7 +113,7 @@ def test_semi_negatives_share_a_word_and_cover_the_train_split(build_head):
     objs = batch.obj[10:].view(10, 2, 2)
     assert (attrs[:, 0] == batch.attr[:10, None]).all() and (objs[:, 1] == batch.obj[:10, None]).all()
     baseline_head, _ = build_head(semi_negatives=0)
-    anchor_batch = Batch({"map": batch.features["map"][:10]}, *(labels[:10] for labels in batch[1:]))
+    anchor_batch = Batch({"map": batch.features["map"][:10]}, batch.attr[:10], batch.obj[:10], batch.pair[:10])
     assert head.loss(batch) > baseline_head.loss(anchor_batch)
 
 

@@ -100,7 +100,7 @@ def test_damaged_and_oversized_images_raise_read_errors(tmp_path):
 @pytest.mark.parametrize("resize", [224, 256])
 def test_crop_matches_torchvision(size, resize):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8)).resize(size)
-    actual = Preprocess(224, (), (), "bicubic", resize).view(image, "crop", "")
+    actual = Preprocess(224, (), (), "bicubic", resize).render_view(image, "crop", "")
     expected = transforms.CenterCrop(224)(transforms.Resize(resize, transforms.InterpolationMode.BICUBIC)(image))
     assert np.abs(actual.astype(int) - np.asarray(expected)).max() <= 2
 

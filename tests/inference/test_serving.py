@@ -218,11 +218,19 @@ def test_the_terminal_shows_every_row(cli, run, dataset_directory):
     assert cli("predict", run, dataset_directory, "--tag-novel").out.count(".png") == 96 * 3
 
 
-def test_prediction_builds_neither_a_text_tower_nor_the_librarys_model(run, paths, monkeypatch):
-    monkeypatch.setattr(TextTower, "__init__", None)
-    monkeypatch.setattr(RestoredClip, "network", None)
+def test_prediction_reads_no_text_weights_and_builds_no_library_model(run, paths, monkeypatch):
+    read_tensor = Checkpoint.read_tensor
+    names = []
+
+    def record_name(self, name, **options):
+        names.append(name)
+        return read_tensor(self, name, **options)
+
+    monkeypatch.setattr(Checkpoint, "read_tensor", record_name)
+    monkeypatch.setattr(RestoredClip, "visual", None)
     monkeypatch.setattr("open_clip.create_model_from_pretrained", None)
     assert czsl_cache.load_run(run).predict(paths[0])[0]["predictions"]
+    assert {name for name in names if not name.startswith("visual.")} == {"logit_scale"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -233,9 +241,9 @@ def test_a_restored_backbone_equals_the_librarys(tiny_backbone, tmp_path, dtype)
     expected = load_backbone(name := f"open_clip:local-dir:{directory}")
     actual = restore_backbone(name, expected.identity)
     assert isinstance(actual, RestoredClip) == (dtype != torch.bfloat16)
-    assert (actual.identity, actual.shapes, actual.preprocess) == (
+    assert (actual.identity, actual.spec, actual.preprocess) == (
         expected.identity,
-        expected.shapes,
+        expected.spec,
         expected.preprocess,
     )
     images = torch.randn(2, 3, 32, 32)

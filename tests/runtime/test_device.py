@@ -1,10 +1,12 @@
 """GPUs that torch cannot use, and older releases of torch."""
 
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
+import czsl_cache
 from czsl_cache.runtime.device import select_dtype
 
 
@@ -28,6 +30,14 @@ def test_invalid_rank_or_world_size_is_refused(cli, dataset_directory, tiny_back
     monkeypatch.setenv("RANK", rank)
     monkeypatch.setenv("WORLD_SIZE", world_size)
     assert f"RANK is '{rank}'" in cli.get_refusal("extract", "--data", dataset_directory, "--backbone", tiny_backbone)
+
+
+def test_a_rank_affects_no_command_except_extract(cli, dataset_directory, tiny_backbone, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    Path("zeroshot.toml").write_text('head = "zeroshot"')
+    cli("reproduce", "zeroshot.toml", "--data", dataset_directory, "--backbone", tiny_backbone)
+    assert len(czsl_cache.read_features(dataset_directory, tiny_backbone)["features"]) == 96
 
 
 def test_a_torch_without_cpu_capabilities_uses_float32(monkeypatch):

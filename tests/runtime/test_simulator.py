@@ -29,7 +29,7 @@ def train_head(cached_cli, dataset_directory, tiny_backbone):
 
 @pytest.fixture
 def extract_features(folders, dataset_directory, tiny_backbone, monkeypatch):
-    monkeypatch.setattr(Clip, "batch_size", property(lambda self: 2, lambda self, value: None))
+    monkeypatch.setattr(Clip, "cpu_batch_size", 2)
     return lambda: czsl_cache.extract(dataset_directory, tiny_backbone, needs="crop/pooled")
 
 

@@ -22,9 +22,9 @@ from czsl_cache.artifacts.loading import restore_run
 from czsl_cache.artifacts.run import Run
 from czsl_cache.data.dataset import TEST, TRAIN, VAL
 from czsl_cache.errors import DamagedFileError, UserError
-from czsl_cache.evaluation.scoring import PairScorer, create_feature_loader
+from czsl_cache.evaluation.scoring import PairScorer, ScoringPass, create_feature_loader
 from czsl_cache.heads.best import compute_column_loss
-from czsl_cache.tagging import measurement as tag_assessment
+from czsl_cache.tagging import measurement
 from czsl_cache.tagging.model import TAG_MODEL_FILE, TagModel
 from czsl_cache.tagging.novelty import create_novelty_scorer, fit_novelty_model
 from czsl_cache.tagging.selection import TagSelector
@@ -149,10 +149,10 @@ def test_a_refitted_head_does_not_favour_unseen_pairs(run, restored):
 
 def test_a_large_open_world_is_estimated_on_a_sample(run, restored, monkeypatch):
     head, dataset, load_features = restored
-    monkeypatch.setattr(tag_assessment, "OPEN_WORLD_LIMIT", 5)
-    monkeypatch.setattr(tag_assessment, "_SHORTLIST_IMAGE_COUNT", 12)
-    rows = dataset.get_all_rows(TEST)
-    metrics = tag_assessment.assess_tags(head, TagModel.read(run), None, dataset.columns, rows, load_features).metrics
+    monkeypatch.setattr(measurement, "OPEN_WORLD_LIMIT", 5)
+    monkeypatch.setattr(measurement, "_SHORTLIST_IMAGE_COUNT", 12)
+    test = ScoringPass.run(head, dataset, TEST, load_features)
+    metrics = measurement.measure_tags(test, test.rows, dataset.columns, TagModel.read(run), None).metrics
     assert metrics["images"] == 12 and len(head.vocabulary.seen) <= metrics["shortlist"] <= 12
 
 
