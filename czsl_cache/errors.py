@@ -46,6 +46,11 @@ def format_call(function: str, **arguments: object) -> str:
     return call_syntax.get().format_call(function, given_arguments)
 
 
+def format_count(count: int, noun: str) -> str:
+    """Return `1 image` or `1,200 images`, for a `noun` with a regular plural."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def format_items(lines: Sequence[str], limit: int | None = 20) -> str:
     """Return indented lines to append to a message, truncated after `limit`."""
     shown = list(lines[:limit])

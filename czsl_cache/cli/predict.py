@@ -12,6 +12,7 @@ import click
 import czsl_cache
 
 from ..display.rendering import Table, render_terminal_table
+from ..errors import format_count
 from . import options
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def _open_counter(out: Path) -> Iterator[_Writer]:
         image_count += 1
 
     yield count_result
-    click.echo(f"Wrote the predictions for {image_count:,} images to {out}")
+    click.echo(f"Wrote the predictions for {format_count(image_count, 'image')} to {out}")
 
 
 def _create_printer() -> Callable[[str], None]:

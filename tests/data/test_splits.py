@@ -325,7 +325,7 @@ def test_new_row_of_a_held_out_pair_in_a_training_group_is_omitted(cli, capsys):
     attr, obj = min(get_held_out_pairs(first))
     added = rows[first.get_rows(TRAIN)[0]] | {"image": "added.jpg", "attr": attr, "obj": obj}
     assert get_image_splits(import_rows(cli, [*rows, added])[0]) == get_image_splits(first)
-    assert "Leaving out 1 images of held-out pairs" in capsys.readouterr().err
+    assert "Leaving out 1 image of held-out pairs" in capsys.readouterr().err
 
 
 def test_recorded_split_applies_to_a_moved_table_and_to_data_split(cli, folders):

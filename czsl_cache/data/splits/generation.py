@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ...errors import UserError
+from ...errors import UserError, format_count
 from ...runtime.logging import logger
 from ..dataset import TEST, TRAIN, UNSPLIT, VAL, Dataset
 from ..schema import UNKNOWN
@@ -99,7 +99,8 @@ def find_assigned_rows(dataset: Dataset) -> np.ndarray:
     """Return a mask of the rows to which `complete_split` assigned a split, and report the number of others."""
     is_assigned = dataset.split != UNSPLIT
     if omitted_count := np.sum(~is_assigned):
-        logger.info(f"Leaving out {omitted_count:,} images of held-out pairs whose group or duplicate is in train.")
+        omitted = format_count(omitted_count, "image")
+        logger.info(f"Leaving out {omitted} of held-out pairs whose group or duplicate is in train.")
     return is_assigned
 
 
@@ -138,7 +139,8 @@ def describe_split(dataset: Dataset) -> str:
     parts = [f"train {len(dataset.get_all_rows(TRAIN)):,} images of {len(dataset.vocabulary.seen):,} pairs"]
     for name, split in (("val", VAL), ("test", TEST)):
         unseen = np.setdiff1d(dataset.pair[dataset.get_rows(split)], dataset.vocabulary.seen)
-        parts.append(f"{name} {len(dataset.get_all_rows(split)):,} images with {len(unseen):,} unseen pairs")
+        image_count = len(dataset.get_all_rows(split))
+        parts.append(f"{name} {format_count(image_count, 'image')} with {format_count(len(unseen), 'unseen pair')}")
     return ", ".join(parts)
 
 
