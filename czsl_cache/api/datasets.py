@@ -69,7 +69,8 @@ def split_data(
         out: The CSV file to write. For a dataset.toml, a description of it is written beside it.
         group: The column whose equal values stay in one split, or `none`. By default, the data set's own.
         seed: The random seed.
-        share: The fraction of pairs that is unseen in val and in test, from 0.01 to 0.3. By default, 0.12.
+        share: The fraction in val and in test, from 0.01 to 0.3: of the pairs or, under the `random` policy, of the
+            rows. By default, 0.12.
         overwrite: Replace an `out` that has another split.
         folders: The data, cache and runs directories. By default, `Folders()`.
 

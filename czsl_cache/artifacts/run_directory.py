@@ -70,9 +70,14 @@ def define_run(recipe: Recipe, settings: Settings, cached: CachedDataset) -> dic
     return {"head": head, "settings": settings.model_dump(), "labels": labels, "cache": cached.store.id}
 
 
+def list_changed_parts(run: Run, definition: Mapping[str, object]) -> list[str]:
+    """Return the parts of `definition` of which `run` was started with another value."""
+    return [part for part, value in definition.items() if run.record.definition[part] != compute_short_digest(value)]
+
+
 def check_definition(run: Run, definition: Mapping[str, object], settings: Settings) -> None:
     """Raise `UserError` if `run` was started with another value of any part of `definition`."""
-    changed = [part for part, value in definition.items() if run.record.definition[part] != compute_short_digest(value)]
+    changed = list_changed_parts(run, definition)
     if changed:
         differences = "".join(
             f" `{name}` is {value!r}, but {RECORD_FILE} records {run.record.settings.get(name)!r}."
@@ -80,7 +85,7 @@ def check_definition(run: Run, definition: Mapping[str, object], settings: Setti
             if run.record.settings.get(name) != value
         )
         raise UserError(
-            f"{run.directory} was started with other {' and '.join(changed)}.{differences} "
+            f"{run.directory} contains a run that differs in its {' and '.join(changed)}.{differences} "
             f"Choose another {format_parameter('out')}."
         )
 
@@ -92,10 +97,10 @@ def open_run(
     definition = define_run(recipe, settings, cached) | {"seed": seed}
     out = format_parameter("out")
     if (directory / RECORD_FILE).exists():
-        if not resume:
-            raise UserError(f"{directory} contains a run. Pass {format_parameter('resume', True)}, or another {out}.")
         run = Run.read(directory)
         check_definition(run, definition, settings)
+        if not resume:
+            raise UserError(f"{directory} contains a run. Pass {format_parameter('resume', True)}, or another {out}.")
         return run
     if any(not path.name.startswith(".") for path in directory.iterdir()):
         raise UserError(f"{directory} is not empty. Pass a new directory as {out}.")

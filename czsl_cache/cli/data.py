@@ -75,7 +75,7 @@ def check_data(data: str, as_json: bool, folders: Folders) -> None:
 @click.option(
     "--share",
     type=click.FloatRange(*SHARE_RANGE),
-    help="The fraction of pairs unseen in val and in test.  [default: 0.12]",
+    help="The fraction in val and in test: of the pairs, or of the rows under the `random` policy.  [default: 0.12]",
 )
 @options.overwrite
 @options.add_common_options

@@ -9,14 +9,16 @@ import tomli_w
 
 from ..errors import UserError
 from ..settings import ValidatedModel
+from ..text import normalize_label
 from .dataset import SplitPolicyName
+from .readers.pattern import get_attr_fields
 from .readers.table import read_text
 
 _HEADER = """\
 # A data set for czsl. Paths are relative to this file.
 # `separators` has the strings that join several values in a cell of each column; [] keeps its cells whole.
-# Optional keys: split = "compositional", blank_values = ["N/A"]; for a table also group_column, set_column, sheet
-# and encoding.
+# Optional keys, above [separators]: split = "compositional", blank_values = ["N/A"]; for a table also group_column,
+# set_column, sheet and encoding.
 
 """
 
@@ -54,7 +56,16 @@ class Description(ValidatedModel):
                 f"{path} must have either `table`, `image_column`, `obj_column` and `attr_columns`, or `pattern` "
                 "and no columns. `czsl data init` writes such a file."
             )
+        description._refuse_misplaced_keys(path)
         return description
+
+    def _refuse_misplaced_keys(self, path: Path) -> None:
+        """TOML assigns a line at the end of a generated file to the table `separators`."""
+        column_names = get_attr_fields(self.pattern) if self.pattern else self.label_names
+        normalized_names = set(map(normalize_label, column_names))
+        for key in self.separators:
+            if key in type(self).model_fields and key not in normalized_names:
+                raise UserError(f"In {path}, move `{key}` above the line [separators]. Below it, keys name columns.")
 
     @property
     def column_names(self) -> list[str]:

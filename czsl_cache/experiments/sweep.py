@@ -15,8 +15,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ..artifacts.recipe import Recipe
 from ..artifacts.records import EpochRecord, SettingValues, SweepResult, TrialRecord
-from ..artifacts.run import SWEEP_FORMAT
-from ..artifacts.run_directory import compute_labels_digest, create_resolved_recipe, define_run
+from ..artifacts.run import SWEEP_FORMAT, find_runs
+from ..artifacts.run_directory import compute_labels_digest, create_resolved_recipe, define_run, list_changed_parts
 from ..cache.cached_dataset import CachedDataset
 from ..cache.labelled import make_grouped_folds
 from ..directories import Folders
@@ -141,6 +141,10 @@ class SweepRunner:
 
         def train_run(trial: optuna.Trial, job_index: int) -> float:
             out = self.directory / f"trial-{best['trial']}-{compute_short_digest(recipe.settings)[:6]}"
+            definition = define_run(recipe, settings, self.datasets[backbone])
+            if any(list_changed_parts(run, definition) for run in find_runs([out])):
+                # An earlier study in this directory had other labels, features or code. Its run is kept.
+                out = out.with_name(f"{out.name}-{compute_short_digest(definition)[:6]}")
             trained = self._evaluators[backbone].get_trained_weights(settings)
             options = TrainOptions(resume=True, test=test, trained=trained)
             trial.set_user_attr("result", train_recipe(recipe, self.datasets[backbone], self.directory, out, options))

@@ -248,7 +248,7 @@ class Predictor:
         if names := [column.name for column, minimum in minima if minimum > 1]:
             logger.warning(
                 f"No threshold reaches {format_parameter(option, target_precision)} on val for these columns, "
-                f"so they get no tags: {', '.join(names)}."
+                f"so they get no tags: {', '.join(names)}. Lower it, or train with more labelled images."
             )
         return selector
 

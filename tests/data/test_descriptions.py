@@ -15,6 +15,7 @@ from helpers import read_rows, write_rows
 
 import czsl_cache
 from czsl_cache import UserError
+from czsl_cache.data.description import Description
 from czsl_cache.data.loading import load_dataset
 from czsl_cache.data.readers.cells import detect_separators, split_cell
 from czsl_cache.images.files import scan_image_files
@@ -222,6 +223,17 @@ def test_edited_keys_take_effect_and_are_not_overwritten(cli, photos):
     problems = cli.run_json("data", "check", "dataset.toml", status=2)["problems"]
     assert [p["items"] for p in problems if p["kind"] == "unsplit_values"] == [["Colour: Black/White"]]
     assert "edited" in cli.get_refusal("data", "init", "table.csv", *OPTIONS)
+
+
+@pytest.mark.parametrize("line", ['split = "compositional"', 'blank_values = ["N/A"]', 'group_column = "Product"'])
+def test_a_key_that_is_appended_below_the_separators_is_refused(tmp_path, line):
+    path = tmp_path / "dataset.toml"
+    description = Description(table="a.csv", image_column="id", obj_column="Kind", attr_columns=["Pattern"])
+    path.write_text(description.with_values(separators={"pattern": [";"], "Removed": []}).format_toml())
+    assert Description.read(path).separators["pattern"] == [";"]
+    path.write_text(path.read_text() + line)
+    with pytest.raises(UserError, match=f"move `{line.split()[0]}` above the line"):
+        Description.read(path)
 
 
 def test_merged_cells_label_each_of_their_rows(cli, photos):

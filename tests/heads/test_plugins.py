@@ -14,7 +14,7 @@ from types import ModuleType
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, format_set_options
 
 import czsl_cache
 from czsl_cache import UserError
@@ -162,6 +162,18 @@ def test_runs_with_different_files_of_the_same_name_load_in_a_process(cached_cli
 
 
 @pytest.mark.slow
+def test_a_sweep_is_overwritten_after_its_head_is_edited(cached_cli, dataset_directory, tiny_backbone):
+    sweep = ["sweep", "--head", "my_head.py:MyHead", "--data", dataset_directory, "--backbone", tiny_backbone]
+    sweep += ["--trials", 1, "--out", "sweep", "--overwrite", *format_set_options(SETTINGS)]
+    winners = []
+    for width in (4, 6):
+        write_files(".", {"my_head.py": HEAD_SOURCE, "sizes.py": f"def get_width():\n    return {width}\n"})
+        winners.append(cached_cli.run_json(*sweep)["winner"])
+    assert winners[0]["run"] != winners[1]["run"]
+    for winner in winners:
+        assert czsl_cache.evaluate(winner["run"])["auc"] == pytest.approx(winner["test"]["closed"]["auc"])
+
+
 def test_a_class_in_a_script_trains_once_and_its_run_loads_in_another_process(
     cached_cli, dataset_directory, tiny_backbone, tmp_path, monkeypatch
 ):

@@ -152,7 +152,8 @@ def test_interrupted_run_resumes_to_the_same_weights(
 def test_existing_output_directory_is_not_overwritten(cached_cli, train):
     first = cached_cli.run_json(*train, "--out", "run", "--no-test")
     assert "--resume" in cached_cli.get_refusal(*train, "--out", "run")
-    assert "other settings" in cached_cli.get_refusal(*train, "--out", "run", "--resume", "--set", "k=1")
+    assert "differs in its settings" in cached_cli.get_refusal(*train, "--out", "run", "--resume", "--set", "k=1")
+    assert "--resume" not in cached_cli.get_refusal(*train, "--out", "run", "--set", "k=1")
     tested = cached_cli.run_json(*train, "--out", "run", "--resume")
     assert tested["val"] == first["val"] and tested["test"]
     Path("notes").mkdir()
@@ -262,7 +263,7 @@ def test_list_setting_is_parsed_with_or_without_quotes(text):
 
 def test_seeds_of_different_recipes_cannot_share_a_directory(cached_cli, train):
     cached_cli(*train, "--seeds", "0,1", "--out", "r")
-    assert "other settings" in cached_cli.get_refusal(*train, "--seeds", "2,3", "--out", "r", "--set", "k=1")
+    assert "differs in its settings" in cached_cli.get_refusal(*train, "--seeds", "2,3", "--out", "r", "--set", "k=1")
     assert sorted(path.name for path in Path("r").iterdir()) == ["seed-0", "seed-1"]
     cached_cli(*train, "--seed", 2, "--out", "r/seed-2", "--set", "k=1")
     assert "different recipes" in cached_cli.get_refusal("eval", "r")
@@ -327,7 +328,7 @@ def test_errors_name_parameters_in_python_and_options_on_the_command_line(cached
     run = get_trained_run("ulao")["run"]
     assert "Pass --resume, or another --out" in cached_cli.get_refusal(*train, "--out", run)
     with pytest.raises(czsl_cache.UserError, match="Pass resume=True, or another `out`"):
-        czsl_cache.train("ulao", out=run)
+        czsl_cache.train("ulao", settings=FAST_SETTINGS["ulao"], out=run)
 
 
 @pytest.mark.parametrize(
