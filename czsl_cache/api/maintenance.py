@@ -5,7 +5,6 @@ from typing import TypedDict
 
 from ..cache import maintenance
 from ..cache.maintenance import CacheSummary, DeletionPlan, Verification
-from ..data.loading import load_dataset
 from ..directories import Folders
 from ..errors import RunError, UserError, format_parameter
 from ..storage.atomic import format_size
@@ -71,6 +70,8 @@ def remove_cache(
         UserError: Neither `backbone` nor `data` is given, or the cache has no such features.
         RunError: `confirm` returned False.
     """
+    from ..data.loading import load_dataset  # Listing the cache does not need the readers.
+
     if not (backbone or data):
         raise UserError(f"Name a backbone or {format_parameter('data')}. `czsl cache list` shows them.")
     folders = folders or Folders()

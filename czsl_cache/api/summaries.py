@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
 from ..artifacts.run import find_runs, get_recorded_head_name
-from ..data.sources import get_builtin_name
+from ..data.builtin import get_builtin_name
 from ..directories import Folders
 from ..display.comparisons import format_comparison
 from ..display.rendering import attach_formatter
 from ..display.results import format_data_check, tabulate_splits
 from ..errors import UserError, format_parameter
 from ..experiments import tables
-from ..experiments.compare import Comparison, compare_runs
 from ..metrics.protocol import Metrics
 from ..metrics.score_file import score_file
 from ..storage.outputs import OutputFile
@@ -21,6 +20,7 @@ from .arguments import SCORED_SPLITS, WORLDS, PathLike, validate_choice
 
 if TYPE_CHECKING:
     from ..data.check import DatasetCheck
+    from ..experiments.compare import Comparison
 
 
 class ReportResult(TypedDict):
@@ -55,7 +55,7 @@ def compare(
     world: str = "closed",
     over: str = "images",
     samples: int = 1000,
-) -> Comparison:
+) -> "Comparison":
     """Compute AUC with a 95% bootstrap interval for each run, and for its paired difference from the first.
 
     The runs are compared on the images of `split` that they all have, by content, with the same pair.
@@ -76,6 +76,8 @@ def compare(
     Raises:
         UserError: An argument is invalid, a run was not scored on `split` in `world`, or the runs share no image.
     """
+    from ..experiments.compare import compare_runs
+
     split = validate_choice("split", split, SCORED_SPLITS)
     world = validate_choice("world", world, WORLDS)
     over = validate_choice("over", over, arguments.RESAMPLING_UNITS)

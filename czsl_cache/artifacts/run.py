@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..data.builtin import DIRECTORY_NAMES
 from ..data.columns import Column
 from ..data.dataset import Dataset
 from ..data.schema import PairEncoding
-from ..data.sources import DIRECTORY_NAMES
 from ..errors import DamagedFileError, UserError, format_items, format_parameter
 from ..metrics.outcomes import Outcomes
 from ..storage.arrays import read_arrays, write_arrays

@@ -11,8 +11,6 @@ from typing import TypedDict
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..data.loading import load_dataset
-from ..data.sources import has_labels_file
 from ..errors import DamagedFileError, UserError, create_unknown_name_error, format_items
 from ..storage.atomic import PARTIAL_SUFFIX
 from .assignments import list_split_records, read_split_record
@@ -129,6 +127,9 @@ def _list_shards(store: Store, feature_name: str | None = None) -> list[Path]:
 
 def _load_other_datasets(dataset: Dataset, sources: Iterable[str]) -> dict[str, Dataset]:
     """Load the `sources` of the manifest of `dataset` that still exist and are other label files."""
+    from ..data.loading import load_dataset  # Listing the cache does not need the readers.
+    from ..data.sources import has_labels_file
+
     other_datasets = {}
     for source in sources:
         path = Path(source)

@@ -6,17 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import UserError
+from .builtin import DIRECTORY_NAMES, get_builtin_name, get_dataset_directory
 from .description import Description, resolve_path
 from .readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
 
 LABELS_FILE = "labels.csv"
 DESCRIPTION_FILE = "dataset.toml"
-DIRECTORY_NAMES = {
-    "mitstates": ("mit-states", "mitstates"),
-    "utzappos": ("ut-zappos", "ut-zap50k", "utzappos"),
-    "cgqa": ("cgqa", "c-gqa"),
-    "shapes": ("shapes",),
-}
 PAIR_DESCRIPTION = Description(image_column="image", obj_column="obj", attr_columns=["attr"], split="compositional")
 """The preset description of a labels CSV and of the field's layout."""
 
@@ -61,18 +56,6 @@ class DataSource:
     def label_path(self) -> Path:
         """A labels CSV that is a link has its images beside the link, so only its directory is resolved."""
         return self.roots[0] / self.path.name if self.preset == "labels_csv" else self.path.resolve()
-
-
-def get_builtin_name(data: str) -> str | None:
-    """Return the canonical name of the built-in data set `data`, or None."""
-    spelling = data.lower().replace("_", "-")
-    return next((name for name, spellings in DIRECTORY_NAMES.items() if spelling in spellings), None)
-
-
-def get_dataset_directory(name: str, data_dir: Path) -> Path:
-    """Return the existing or default directory of a built-in data set."""
-    directories = [data_dir / spelling for spelling in DIRECTORY_NAMES[name]]
-    return next((directory for directory in directories if directory.is_dir()), directories[0])
 
 
 def has_labels_file(directory: Path) -> bool:

@@ -7,8 +7,8 @@ from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues, TrainResult, ensure_seed_summary
 from ..backbones.registry import load_backbone
 from ..cache.cached_dataset import CachedDataset
+from ..data.builtin import get_builtin_name
 from ..data.loading import load_dataset
-from ..data.sources import get_builtin_name
 from ..directories import Folders
 from ..display.rendering import Block, Table
 from ..display.results import format_metric

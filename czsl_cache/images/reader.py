@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from .decoding import read_image_bytes
 from .names import normalize_filename
 
 
@@ -57,6 +56,8 @@ class ImageReader:
 
     def read_bytes(self, name: str) -> bytes:
         """Return the content of the image `name`. Raise `ImageReadError` if it is absent or unreadable."""
+        from .decoding import read_image_bytes  # It imports Pillow, which listing runs does not need.
+
         return read_image_bytes(self.find_path(name))
 
     def find_path(self, name: str) -> str | None:

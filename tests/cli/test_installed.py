@@ -81,8 +81,8 @@ sys.exit(7)
 
 
 @pytest.mark.parametrize("command", ["--help", "runs --out runs.csv", "cache list", "compare {run}"])
-def test_a_summary_command_does_not_import_torch(folders, get_trained_run, command):
+def test_a_summary_command_imports_neither_torch_nor_pydantic(folders, get_trained_run, command):
     arguments = [word.format(run=get_trained_run("zeroshot")["run"]) for word in command.split()]
     process = run_installed("czsl", *arguments, PYTHONPROFILEIMPORTTIME="1")
     modules = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
-    assert process.returncode == 0 and "click" in modules and "torch" not in modules
+    assert process.returncode == 0 and "click" in modules and modules.isdisjoint({"torch", "pydantic"})

@@ -239,7 +239,6 @@ def count_passes(monkeypatch):
     """Return a function that gives the numbers of image files read, hashed and decoded since its previous call."""
     reads = record_calls(monkeypatch, decoder, "read_image_bytes")
     monkeypatch.setattr(images, "read_image_bytes", decoder.read_image_bytes)
-    monkeypatch.setattr("czsl_cache.images.reader.read_image_bytes", decoder.read_image_bytes)
     hashes = record_calls(monkeypatch, images, "has_inferred_white_level")
     decodes = record_calls(monkeypatch, images, "_read_transposition")
 

@@ -10,10 +10,11 @@ from pathlib import Path, PurePosixPath
 from ...errors import UserError, create_unknown_name_error, format_items
 from ...images.names import normalize_filename
 from ...storage.paths import slugify
+from ..builtin import DIRECTORY_NAMES, get_builtin_name, get_dataset_directory
 from ..dataset import TEST, TRAIN, VAL, Dataset
 from ..loading import build_dataset, load_dataset, read_source_table
 from ..readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
-from ..sources import DIRECTORY_NAMES, DataSource, get_builtin_name, get_dataset_directory, has_labels_file
+from ..sources import DataSource, has_labels_file
 from .archives import download_archive, unpack_archive
 
 

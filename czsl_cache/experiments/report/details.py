@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ...artifacts.run import Run
+from ...data.builtin import DIRECTORY_NAMES, get_dataset_directory
 from ...data.dataset import SPLITS, Dataset
-from ...data.sources import DIRECTORY_NAMES, get_dataset_directory
 from ...directories import Folders
 from ...images.reader import ImageReader
 from ...images.thumbnails import encode_thumbnail
