@@ -248,6 +248,7 @@ def test_the_stored_export_gives_the_recorded_predictions():
     assert_matches(run_exported_script("exported"), EXPECTED["export"]["predictions"])
 
 
+@pytest.mark.slow
 def test_a_new_export_agrees_with_the_stored_export(cli):
     pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")

@@ -174,6 +174,7 @@ def test_a_sweep_is_overwritten_after_its_head_is_edited(cached_cli, dataset_dir
         assert czsl_cache.evaluate(winner["run"])["auc"] == pytest.approx(winner["test"]["closed"]["auc"])
 
 
+@pytest.mark.slow
 def test_a_class_in_a_script_trains_once_and_its_run_loads_in_another_process(
     cached_cli, dataset_directory, tiny_backbone, tmp_path, monkeypatch
 ):
