@@ -107,7 +107,6 @@ def test_a_function_returns_the_document_of_its_command(
     cli, get_trained_run, dataset_directory, command, function, arguments
 ):
     fields = {"data": dataset_directory, "run": get_trained_run("zeroshot")["run"]}
-    czsl_cache.check_data(dataset_directory)
     expected = cli.run_json(*command.format(**fields).split())
     assert getattr(czsl_cache, function)(*(argument.format(**fields) for argument in arguments)) == expected
 

@@ -4,7 +4,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from helpers import TINY_CONFIG, create_head_and_batch
+from helpers import create_head_and_batch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -168,16 +168,6 @@ def test_automatic_precision_falls_back_to_float32(tiny_clip, monkeypatch):
         encoder.verify_precision([Image.fromarray(pixels[0].numpy())], library_transform=False)
         encoder(pixels, [kind])
         assert encoder.dtype == getattr(torch, expected)
-
-
-def create_clip(quick_gelu=True):
-    """Return a random CLIP with three image blocks and non-square inputs, and a batch of inputs."""
-    vision = TINY_CONFIG["vision_cfg"] | {"layers": 3, "image_size": [24, 40]}
-    config = TINY_CONFIG | {"quick_gelu": quick_gelu, "vision_cfg": vision}
-    torch.manual_seed(0)
-    network = open_clip.CLIP(**config)
-    network.visual.preprocess_cfg = vars(open_clip.transform_image.PreprocessCfg(size=(24, 40)))
-    return Clip("random", network, config), torch.randn(2, 3, 24, 40)
 
 
 def test_a_head_does_not_register_its_text_tower(dataset_directory, tiny_backbone, cached_folders):
