@@ -13,8 +13,8 @@ from czsl_cache import Folders
 from czsl_cache.backbones.clip import Clip
 from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.backbones.timm_models import Timm
+from czsl_cache.cache.indexing import ImageIndex, update_manifest
 from czsl_cache.cache.labelled import load_indexed_dataset
-from czsl_cache.cache.manifest import ImageIndex, update_manifest
 from czsl_cache.cache.shards import collect_keys
 from czsl_cache.cache.store import Feature, Store, list_stores
 from czsl_cache.data.dataset import SPLITS, Dataset
@@ -91,7 +91,7 @@ def _write_dataset(directory: Path, name: str, keys: np.ndarray) -> None:
         )
         rows += [(f"{split}{index}.jpg", f"a{attrs[index]}", f"o{objs[index]}", split) for index in range(count)]
     write_csv(directory / name / "labels.csv", rows)
-    index = ImageIndex(keys, [None] * len(keys), [""] * len(keys), {})
+    index = ImageIndex(keys, [None] * len(keys), ["deleted"] * len(keys), {})
     update_manifest(directory / "cache", load_dataset(directory / name, directory), index)
 
 

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -164,16 +165,15 @@ class Cli:
 
 
 def _run_child(arguments, environment, prelude):
-    gc.freeze()  # A collection would copy every page that is shared with the fork server.
+    _prepare_child()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(environment)
-    torch.set_num_threads(1)
     exec(prelude, {})
     sys.exit(run_command(czsl, arguments))
 
 
-def start_process(*arguments, environment=None, prelude=""):
-    """Run `czsl` in a real process, forked from a server that has done the slow imports."""
+def _get_process_context():
+    """Its processes are forked from a server that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
@@ -186,6 +186,23 @@ def start_process(*arguments, environment=None, prelude=""):
             "czsl_cache.experiments.sweep",
         ]
     )
+    return context
+
+
+def _prepare_child():
+    gc.freeze()  # A collection would copy every page that is shared with the fork server.
+    torch.set_num_threads(1)
+
+
+def call_in_process(function, *arguments):
+    """Return the result of a call in a new process."""
+    with ProcessPoolExecutor(1, _get_process_context(), _prepare_child) as executor:
+        return executor.submit(function, *arguments).result()
+
+
+def start_process(*arguments, environment=None, prelude=""):
+    """Run `czsl` in a real process."""
+    context = _get_process_context()
     inherited = {name: value for name, value in os.environ.items() if name.startswith(("CZSL_", "XDG_"))}
     process = context.Process(
         target=_run_child, args=(list(map(str, arguments)), inherited | (environment or {}), prelude)

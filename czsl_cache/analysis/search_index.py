@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..artifacts.loading import FinalModel, load_pair_features
+from ..artifacts.loading import FinalModel
 from ..artifacts.run import RECORD_FILE, REFIT_FILE, WEIGHTS_FILE, Run
 from ..cache.cached_dataset import CachedDataset
 from ..cache.memo import Memo
@@ -37,7 +37,7 @@ def _compute_rows(run: Run, model: FinalModel, cached: CachedDataset, rows: np.n
     head = model.head
     candidates = model.head.vocabulary.candidates()
     cached.require_features(head.features(head.settings), rows)
-    load_pair_features(head, model.weights_path)
+    model.load_pair_features()
     tagger = Tagger(PairScorer(head, candidates), TagModel.read(run), model.mask)
     load_features = create_feature_loader(cached, head)
     value_count = sum(len(column.values) for column in tagger.columns)

@@ -32,7 +32,7 @@ def open_audit_features(
     data: PathLike, backbone: PathLike | None, folders: Folders, device: torch.device
 ) -> tuple[CachedDataset, set[Feature]]:
     """Return all readable rows of `data` joined to the store that `train` would select, and the features to read."""
-    dataset, keys, _ = load_readable_rows(str(data), folders)
+    dataset, keys = load_readable_rows(str(data), folders)
     head_class = find_head(DEFAULT_HEAD)
     errors = []
     for settings in list_probe_settings():
@@ -136,7 +136,7 @@ def load_search(
     """
     folders = folders or Folders()
     finished_run = load_finished_runs(Path(run))[0]
-    dataset, keys, _ = load_readable_rows(str(data), folders)
+    dataset, keys = load_readable_rows(str(data), folders)
     store = open_run_store(finished_run, dataset, folders.cache, trust_code)
     image_search = ImageSearch(finished_run, CachedDataset(dataset, keys, store, select_device(device)), trust_code)
     if preload:

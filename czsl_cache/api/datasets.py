@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from ..artifacts.run import load_stored_labels
 from ..data.check import DatasetSummary, summarize_dataset
 from ..data.description import Description, format_relative_path
 from ..data.initialization import InitResult, write_description
 from ..data.readers.guessing import create_columns_error
 from ..data.readers.pattern import get_attr_fields
+from ..data.sources import has_labels_file
 from ..data.splits.generation import DEFAULT_SHARE, describe_grouping
+from ..data.splits.pinning import write_stored_split
 from ..data.splits.writer import write_split_table
 from ..directories import Folders
 from ..display.datasets import format_data_init
 from ..display.rendering import attach_formatter
 from ..errors import UserError, format_parameter
-from .arguments import SHARE_RANGE, PathLike, convert_names, validate_integer
+from .arguments import SHARE_RANGE, SPLIT_POLICIES, PathLike, convert_names, validate_choice, validate_integer
 
 
 class DownloadResult(DatasetSummary):
@@ -62,11 +65,11 @@ def split_data(
     overwrite: bool = False,
     folders: Folders | None = None,
 ) -> SplitResult:
-    """Write a copy of a table with a generated split in a column `set`.
+    """Write a copy of a table with a generated split in a column `set`, or the labels and the split of a run.
 
     Args:
-        data: A labels CSV or a dataset.toml.
-        out: The CSV file to write. For a dataset.toml, a description of it is written beside it.
+        data: A labels CSV, a dataset.toml, or the directory of a run, of several seeds or of a sweep.
+        out: The CSV file to write. For a dataset.toml or its run, a description of it is written beside it.
         group: The column whose equal values stay in one split, or `none`. By default, the data set's own.
         seed: The random seed.
         share: The fraction in val and in test, from 0.01 to 0.3: of the pairs or, under the `random` policy, of the
@@ -85,13 +88,22 @@ def split_data(
 
     seed = validate_integer("seed", seed, 0)
     min_share, max_share = SHARE_RANGE
-    share = DEFAULT_SHARE if share is None else share
-    if not min_share <= share <= max_share:
+    if share is not None and not min_share <= share <= max_share:
         raise UserError(f"{format_parameter('share')} must be from {min_share} to {max_share}; got {share}.")
-    assign_splits = partial(split_dataset, (folders or Folders()).cache, seed=seed, share=share)
-    dataset = write_split_table(Path(data), Path(out), group, assign_splits, overwrite)
+
+    path = Path(data)
+    if path.is_dir() and not has_labels_file(path):
+        if options := [name for name, value in {"group": group, "seed": seed, "share": share}.items() if value]:
+            raise UserError(f"{format_parameter(options[0])} is for a table. A run's split is written as it is.")
+        dataset = write_stored_split(load_stored_labels(path), Path(out), overwrite)
+        grouping = f"Each image has the split that it has in {path}."
+    else:
+        cache_directory = (folders or Folders()).cache
+        assign_splits = partial(split_dataset, cache_directory, seed=seed, share=share or DEFAULT_SHARE)
+        dataset = write_split_table(path, Path(out), group, assign_splits, overwrite)
+        grouping = describe_grouping(dataset)
     files = [str(out), dataset.source] if dataset.has_description_file else [str(out)]
-    return {**summarize_dataset(dataset), "files": files, "grouping": describe_grouping(dataset)}
+    return {**summarize_dataset(dataset), "files": files, "grouping": grouping}
 
 
 def init_data(
@@ -106,6 +118,7 @@ def init_data(
     sheet: str | None = None,
     encoding: str | None = None,
     pattern: str | None = None,
+    split: str = "random",
     out: PathLike = "dataset.toml",
     overwrite: bool = False,
 ) -> InitResult:
@@ -122,6 +135,7 @@ def init_data(
         sheet: The sheet of a workbook. By default, the one that has the columns.
         encoding: The text encoding of a CSV file. By default, it is detected whenever the file is read.
         pattern: The labels in the directory names, such as `{obj}/{attr}`.
+        split: How a missing split is made: `random` for tagging, or `compositional` to hold pairs out of train.
         out: The file to write. It is valid wherever a data set is expected.
         overwrite: Replace an `out` that was edited, or describes other labels.
 
@@ -135,6 +149,7 @@ def init_data(
     """
     source = Path(source).expanduser()
     out = Path(out).expanduser()
+    policy = validate_choice("split", split, SPLIT_POLICIES)
     attr_names = convert_names(attr_columns)
     image_directory = Path(images).expanduser() if images else source.parent
     columns = {"image_column": image_column, "obj_column": obj_column, "attr_columns": attr_names}
@@ -151,7 +166,7 @@ def init_data(
         raise create_columns_error(source, (), image_directory, encoding, sheet, message)
     else:
         values = {"table": format_relative_path(source, out), "images": format_relative_path(image_directory, out)}
-    description = Description.check(options | values, "argument")
+    description = Description.check(options | values | {"split": policy}, "argument")
     return attach_formatter(write_description(description, out, overwrite), format_data_init)
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from ..backbones.registry import canonicalize_name, load_backbone
 from ..cache import importing
-from ..cache.cached_dataset import CachedDataset, format_extraction_hint
+from ..cache.cached_dataset import CachedDataset, format_extraction_hint, list_dataset_stores
 from ..cache.importing import ImportResult
 from ..cache.labelled import load_labelled_keys
-from ..cache.store import Feature, list_stores
-from ..data.dataset import SPLITS
+from ..cache.store import Feature
+from ..data.dataset import SPLITS, UNSPLIT
 from ..data.loading import load_dataset
 from ..directories import Folders
 from ..errors import NotCachedError
@@ -87,7 +87,11 @@ def read_features(
     name = canonicalize_name(str(backbone))
     features = [Feature(view, kind)] if view else [Feature("crop", kind), Feature("aspect", kind)]
     dataset, keys = load_labelled_keys(str(data), folders)
-    for feature, store in product(features, [store for store in list_stores(folders.cache) if store.has_name(name)]):
+    has_split = dataset.split != UNSPLIT
+    dataset = dataset.select_rows(has_split)
+    keys = keys[has_split]
+    stores = [store for store in list_dataset_stores(folders.cache, dataset) if store.has_name(name)]
+    for feature, store in product(features, stores):
         table = CachedDataset(dataset, keys, store, select_device("cpu")).get_table(feature)
         if not table.is_missing.any():
             attr, obj = dataset.encoding.decode(dataset.pair)

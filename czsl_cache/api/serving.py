@@ -7,14 +7,15 @@ from pathlib import Path
 from ..artifacts.run import load_finished_runs
 from ..directories import Folders
 from ..errors import format_parameter
+from ..images.files import find_image_paths
 from ..inference.candidates import Pairs
 from ..inference.export.writer import ExportResult, export_run
+from ..inference.prediction_file import PredictionFile
 from ..inference.predictions import ImagePrediction
 from ..inference.predictor import Predictor
-from ..inference.tables import PredictionTable, open_prediction_csv
+from ..inference.tables import PredictionTable
 from ..runtime.device import retain_freed_memory, select_device
 from ..runtime.logging import logger
-from ..storage.outputs import OutputFile
 from .arguments import PathLike, convert_names
 
 
@@ -112,10 +113,8 @@ def predict(
         UserError: As for `load_run` and `Predictor.predict`, or `out` has other content.
         RunError: `out` cannot be written.
     """
-    paths = [Path(image) for image in convert_names(images)]
-    output = OutputFile(Path(out), "predictions", [Path(run), *paths], overwrite) if out else None
-    if output:
-        output.check()
+    paths = find_image_paths(convert_names(images))
+    output = PredictionFile(Path(out), load_finished_runs(Path(run))[0], paths, overwrite) if out else None
     predictor = load_run(run, device=device, trust_code=trust_code, folders=folders)
     iterator = predictor.iterate_predictions(
         paths,
@@ -137,7 +136,7 @@ def predict(
     with ExitStack() as stack:
         if output:
             table = PredictionTable(predictor.column_names)
-            consumers.insert(0, stack.enter_context(open_prediction_csv(output, table)))
+            consumers.insert(0, stack.enter_context(output.open_writer(table)))
         for result in stack.enter_context(closing(iterator)):
             image_count += 1
             novel_count += int(result["novel"])

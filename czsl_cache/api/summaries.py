@@ -72,6 +72,7 @@ def compare(
     Returns:
         The document of `czsl compare --json`: `auc`, `low` and `high` for each of `runs` and, with `second`, for the
         `difference` second − first or, with `others`, the `differences`. `shared` is present if the images differ.
+        Where AUC is undefined, `metric` is `accuracy`, and the intervals are those of each `accuracy`.
 
     Raises:
         UserError: An argument is invalid, a run was not scored on `split` in `world`, or the runs share no image.
@@ -120,7 +121,7 @@ def report(
     if not directories:
         raise UserError(f"{format_parameter('runs')} must name at least one run or sweep.")
     page = render_report(directories, split, world, folders or Folders())
-    OutputFile(Path(out), "a report", directories, overwrite).write(page)
+    OutputFile(Path(out), "a report", [run.id for run in find_runs(directories)], overwrite).write(page)
     return {"report": str(out)}
 
 
@@ -191,7 +192,8 @@ def list_runs(
         conditions.append(f"data={get_builtin_name(data) or data}")
     if backbone:
         conditions.append(f"backbone={backbone}")
-    rows = tables.select_rows(find_runs(paths), validate_choice("world", world, WORLDS), mean, conditions, sort)
+    runs = find_runs(paths)
+    rows = tables.select_rows(runs, validate_choice("world", world, WORLDS), mean, conditions, sort)
 
     if out:
         format_name = str(format).lower() if format else tables.SUFFIXES.get(Path(out).suffix.lower())
@@ -202,5 +204,5 @@ def list_runs(
         content = tables.format_table(rows, format_name).encode(
             "utf-8-sig" if format_name == "csv" else "utf-8", "replace"
         )
-        OutputFile(Path(out), "a table of runs", paths, overwrite).write(content)
+        OutputFile(Path(out), "a table of runs", [run.id for run in runs], overwrite).write(content)
     return rows

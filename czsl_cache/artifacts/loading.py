@@ -21,9 +21,11 @@ from ..data.schema import Vocabulary
 from ..errors import NotCachedError, UserError
 from ..heads import Context, Head
 from ..heads.plugins.loading import parse_head_file
-from ..heads.registry import find_head
+from ..heads.registry import find_head, get_builtin_heads
 from ..runtime.device import select_dtype
 from ..settings import Settings
+from ..storage.documents import compute_short_digest
+from ..storage.paths import FileVersions, read_file_versions
 from ..storage.tensors import read_tensors, write_tensors
 from .run import HEAD_FILE, REFIT_FILE, WEIGHTS_FILE, Run
 
@@ -39,24 +41,41 @@ def build_head(
     store: Store,
     load_text_tower: Callable[[torch.device, torch.dtype], TextEncoder | None] | None,
     device: torch.device,
-    train_keys: np.ndarray | None = None,
+    train_digest: str | None = None,
 ) -> Head:
     """Return an untrained head on `device`. The text tower is loaded only for a head that can use it.
 
-    With `train_keys`, the content keys of the training images, the head may keep derived tensors in `store`.
+    With `train_digest`, from `compute_train_digest`, the head may keep derived tensors in `store`.
     """
     dtype = select_dtype(device, settings.precision, gradients=True)
     tower = load_text_tower(device, dtype) if load_text_tower and head_class.get_spec().text_use != "none" else None
     context = Context(vocabulary, store.spec.shapes, tower, device, dtype)
-    if train_keys is not None:
+    if train_digest:
         context = replace(
             context,
             derived_directory=store.directory / DERIVED_DIRECTORY,
-            train_digest=xxhash.xxh3_128_hexdigest(train_keys.tobytes()),
-            # The name of a user's module contains the digest of its source and of the files that it imports.
-            head_id=f"{head_class.__module__}.{head_class.__qualname__}",
+            train_digest=train_digest,
+            head_id=_compute_head_id(head_class, settings),
         )
     return head_class(settings, context).to(device)
+
+
+def compute_train_digest(dataset: Dataset, keys: np.ndarray) -> str:
+    """Return a digest of the contents and the labels of the training images."""
+    train = dataset.select_rows(dataset.split == TRAIN)
+    digest = xxhash.xxh3_128(keys[dataset.split == TRAIN].tobytes())
+    for column in train.columns:
+        digest.update(ascii(column.schema).encode() + column.targets.tobytes())
+    return digest.hexdigest()
+
+
+def _compute_head_id(head_class: type[Head], settings: Settings) -> str:
+    """A built-in head's memos depend on no setting but its inputs, so the trials of a sweep share them."""
+    # The name of a user's module contains the digest of its files.
+    parts = [head_class.__module__, head_class.__qualname__, head_class.inputs(settings), settings.trains_backbone]
+    if head_class not in get_builtin_heads().values():
+        parts.append(settings.model_dump_json())
+    return compute_short_digest(parts, 32)
 
 
 def save_weights(head: Head, path: Path, mask: np.ndarray | None) -> None:
@@ -75,8 +94,8 @@ def load_weights(head: Head, path: Path) -> np.ndarray | None:
 
 
 @torch.no_grad()
-def load_pair_features(head: Head, weights_path: Path) -> None:
-    """Give `head` the text features of all pairs from a file beside its weights, which is created if absent."""
+def load_pair_features(head: Head, weights_path: Path | None) -> None:
+    """Give `head` the text features of all pairs from a file beside any `weights_path`, which is created if absent."""
 
     def encode_pairs() -> Tensors:
         features = head.eval().get_pair_features(head.vocabulary.candidates())
@@ -84,7 +103,7 @@ def load_pair_features(head: Head, weights_path: Path) -> None:
             return {}
         return {"features": features.half() if len(features) >= MIN_FLOAT16_PAIRS else features}
 
-    tensors = Memo(weights_path.with_stem(f"{weights_path.stem}-pairs")).load_or_compute(encode_pairs)
+    tensors = Memo(weights_path and weights_path.with_stem(f"{weights_path.stem}-pairs")).load_or_compute(encode_pairs)
     head.pair_features = tensors["features"].to(head.context.device) if tensors else None
 
 
@@ -123,9 +142,8 @@ def restore_run(
     dataset, keys = run.labels
     store = open_run_store(run, dataset, cache_directory, trust_code)
     cached = CachedDataset(dataset, keys, store, device)
-    head = build_head(
-        head_class, settings, dataset.vocabulary, store, cached.get_text_tower, device, keys[dataset.split == TRAIN]
-    )
+    train_digest = compute_train_digest(dataset, keys)
+    head = build_head(head_class, settings, dataset.vocabulary, store, cached.get_text_tower, device, train_digest)
     return cached, head, load_weights(head, run.directory / WEIGHTS_FILE)
 
 
@@ -136,8 +154,14 @@ class FinalModel(NamedTuple):
     mask: np.ndarray | None
     """The feasible pairs."""
     weights_path: Path
+    weights_version: FileVersions
     store: Store
     backbone: Backbone | None
+
+    def load_pair_features(self) -> None:
+        """The run's file is used only while the directory holds the loaded weights, and not a later run's."""
+        is_current = read_file_versions([self.weights_path]) == self.weights_version
+        load_pair_features(self.head, self.weights_path if is_current else None)
 
 
 def load_final_model(
@@ -158,4 +182,5 @@ def load_final_model(
     load_text_tower = backbone.create_text_tower if backbone and store.spec.has_text_tower else None
     head = build_head(head_class, settings, vocabulary, store, load_text_tower, device)
     weights_path = run.directory / (REFIT_FILE if is_refitted else WEIGHTS_FILE)
-    return FinalModel(head.eval(), load_weights(head, weights_path), weights_path, store, backbone)
+    version = read_file_versions([weights_path])
+    return FinalModel(head.eval(), load_weights(head, weights_path), weights_path, version, store, backbone)

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,7 +10,9 @@ import tomli_w
 
 from ..data.readers.table import read_text
 from ..errors import UserError
-from ..heads.registry import DEFAULT_HEAD
+from ..heads import Head
+from ..heads.plugins.loading import HeadCode, parse_head_file
+from ..heads.registry import DEFAULT_HEAD, find_head
 from ..settings import ValidatedModel
 from ..storage.atomic import write_file
 from .records import SettingValues
@@ -17,6 +20,8 @@ from .records import SettingValues
 
 class Recipe(ValidatedModel):
     head: str = DEFAULT_HEAD
+    head_digest: str | None = None
+    """The identity of a user's head, in a recipe that names a stored copy of it."""
     data: str | None = None
     backbone: str | None = None
     store: str | None = None
@@ -37,6 +42,10 @@ class Recipe(ValidatedModel):
             values["seeds"] = [values.pop("seed")]
         if any(overrides.get(key) not in (None, values.get(key)) for key in ("data", "backbone")):
             values.pop("store", None)
+        if overrides.get("head") is not None:
+            values.pop("head_digest", None)
+        if path and "head_digest" in values:
+            values["head"] = _locate_stored_head(str(values.get("head")), values["head_digest"], path)
         top_level = {key: values.pop(key) for key in list(values) if key not in cls.model_fields}
         recipe = cls.check(values | {key: value for key, value in overrides.items() if value is not None}, "entry")
         return recipe.with_settings(top_level | recipe.settings | dict(settings or {}))
@@ -44,8 +53,43 @@ class Recipe(ValidatedModel):
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         return self.model_copy(update={"settings": self.settings | dict(settings)})
 
-    def write(self, path: Path) -> None:
-        values = self.model_dump(include={"head", "data", "backbone", "store", "seeds", "settings"}, exclude_none=True)
-        if ":" in self.head:  # So that the recipe finds the head's file from any directory.
-            values["head"] = str(Path(self.head).absolute())
+    @cached_property
+    def head_code(self) -> HeadCode | None:
+        """The files of a user's head. They are read once: copies of the recipe, also in other processes, keep them."""
+        head_file = parse_head_file(self.head)
+        if head_file is None:
+            return None
+        code = HeadCode.read(*head_file)
+        if self.head_digest not in (None, code.identity):
+            raise UserError(
+                f"{self.head} is not the head that the recipe was written for. Restore it, or remove `head_digest` "
+                "from the recipe to train this one."
+            )
+        return code
+
+    @property
+    def head_identity(self) -> str:
+        return self.head_code.identity if self.head_code else self.head.lower()
+
+    def load_head(self) -> type[Head]:
+        return self.head_code.load_class() if self.head_code else find_head(self.head)
+
+    def write(self, path: Path, head_path: Path) -> None:
+        """Write the recipe to `path`. A user's head is copied to `head_path`, which the recipe then names."""
+        values: dict[str, object] = {"head": self.head}
+        if code := self.head_code:
+            code.write_files(head_path)
+            # The absolute path serves a recipe that is copied elsewhere.
+            values = {"head": f"{head_path.absolute()}:{code.class_name}", "head_digest": code.identity}
+        values |= self.model_dump(include={"data", "backbone", "store", "seeds", "settings"}, exclude_none=True)
         write_file(path, tomli_w.dumps(values))
+
+
+def _locate_stored_head(name: str, digest: object, recipe_path: Path) -> str:
+    """Return the name of the head beside the recipe if it has `digest`, as in a run that was moved, or else `name`."""
+    if head_file := parse_head_file(name):
+        stored_path, class_name = head_file
+        path = recipe_path.with_name(stored_path.name)
+        if path.is_file() and HeadCode.read(path, class_name).identity == digest:
+            return f"{path}:{class_name}"
+    return name

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict, cast
 
 from ..cache.store import StoreDescription
+from ..data.dataset import SplitOrigin
 from ..metrics.protocol import Metrics, compute_mean_and_sd
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ class DatasetRecord(TypedDict):
     roots: list[str]
     attrs: list[str]
     objs: list[str]
+    split_policy: NotRequired[SplitOrigin]
+    """It is absent if an earlier release made the split, which the labels alone then may not give."""
 
 
 class Measurements(TypedDict):
@@ -53,6 +56,9 @@ class TrainResult(Measurements):
     backbone: str
     seed: int | list[int]
     score: str
+    split_policy: NotRequired[SplitOrigin]
+    leaked_images: NotRequired[dict[str, int]]
+    """By relation, the number of val and test images that the metrics omit."""
     sd: NotRequired[Measurements]
     runs: NotRequired[list["TrainResult"]]
 
@@ -110,6 +116,8 @@ class RunRecord:
     """Whether the backbone was shown to reproduce the imported embeddings that the run was trained on."""
     device: str = ""
     precision: str = ""
+    heads_digest: str = ""
+    """Identifies the source of the built-in heads when the run started."""
     result: TrainResult | None = None
 
 

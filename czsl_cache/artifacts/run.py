@@ -16,7 +16,7 @@ from ..data.schema import PairEncoding
 from ..errors import DamagedFileError, UserError, format_items, format_parameter
 from ..metrics.outcomes import Outcomes
 from ..storage.arrays import read_arrays, write_arrays
-from ..storage.documents import read_json, write_json
+from ..storage.documents import compute_short_digest, read_json, write_json
 from .records import Calibration, DatasetRecord, RunRecord, TrainResult
 
 FORMAT = 2
@@ -28,6 +28,9 @@ REFIT_FILE = "refit.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 RECIPE_FILE = "recipe.toml"
 HEAD_FILE = "head.py"
+TAG_MODEL_FILE = "tags.npz"
+TAG_OUTCOMES_FILE = "tag-outcomes.npz"
+TENSORBOARD_DIRECTORY = "tensorboard"
 SWEEP_FORMAT = 1
 SWEEP_FILE = "sweep.json"
 
@@ -69,6 +72,11 @@ class Run:
         return tuple(sorted(item for item in self.record.definition.items() if item[0] != "seed"))
 
     @property
+    def id(self) -> str:
+        """A digest of the inputs that determine the result. It is the same wherever and whenever they are trained."""
+        return compute_short_digest(self.record.definition, 32)
+
+    @property
     def result(self) -> TrainResult:
         assert self.record.result is not None
         return {"run": str(self.directory), **self.record.result}
@@ -106,6 +114,7 @@ class Run:
             groups=np.array(groups["values"], object) if groups else None,
             group_column=groups["column"] if groups else None,
             published=bool(arrays["published"]),
+            split_origin=data.get("split_policy"),
         )
         return RunLabels(dataset, arrays["keys"])
 
@@ -172,6 +181,17 @@ def load_finished_runs(directory: Path) -> list[Run]:
         names = format_items([str(run.directory) for run in runs])
         raise UserError(f"{directory} contains seeds of different recipes. Name one:{names}")
     return runs
+
+
+def load_stored_labels(directory: Path) -> Dataset:
+    """Return the labels and the split that the runs in or under `directory` share, finished or not."""
+    runs = [run for run in find_runs([directory]) if (run.directory / LABELS_FILE).exists()]
+    if not runs:
+        raise UserError(f"{directory} holds neither a run nor a data set's labels.")
+    if len({run.record.definition["labels"] for run in runs}) > 1:
+        names = format_items([str(run.directory) for run in runs])
+        raise UserError(f"The runs in {directory} have different labels or splits. Name one:{names}")
+    return runs[0].labels.dataset
 
 
 def get_recorded_head_name(name: str) -> str:

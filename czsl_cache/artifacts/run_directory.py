@@ -2,8 +2,9 @@
 
 import hashlib
 import platform
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -13,16 +14,35 @@ from filelock import Timeout
 from ..backbones.timm_models import TUNED_WEIGHTS_FILE
 from ..cache.cached_dataset import CachedDataset
 from ..errors import UserError, format_parameter
-from ..heads.plugins.loading import copy_head_files, identify_head
-from ..settings import Settings
+from ..heads.plugins.loading import get_imports_directory
+from ..heads.registry import compute_heads_digest
+from ..settings import FinetuneSettings, Settings
 from ..storage.atomic import copy_file
 from ..storage.documents import compute_short_digest
 from ..storage.locks import create_lock
 from .recipe import Recipe
 from .records import DatasetRecord, RunRecord
-from .run import HEAD_FILE, RECIPE_FILE, RECORD_FILE, Run, get_recorded_head_name
+from .run import (
+    CHECKPOINT_FILE,
+    HEAD_FILE,
+    LABELS_FILE,
+    OUTCOMES_FILE,
+    RECIPE_FILE,
+    RECORD_FILE,
+    REFIT_FILE,
+    TAG_MODEL_FILE,
+    TAG_OUTCOMES_FILE,
+    TENSORBOARD_DIRECTORY,
+    WEIGHTS_FILE,
+    Run,
+    get_recorded_head_name,
+    load_finished_runs,
+)
 
 _VERSIONED_PACKAGES = ("czsl-cache", "torch", "numpy", "open_clip_torch", "timm")
+_LOCK_FILE = ".lock"
+_RUN_FILES = (LABELS_FILE, RECIPE_FILE, HEAD_FILE, OUTCOMES_FILE, TAG_MODEL_FILE, TAG_OUTCOMES_FILE)
+_WEIGHT_PATTERNS = (TUNED_WEIGHTS_FILE, WEIGHTS_FILE, REFIT_FILE, "*-pairs.safetensors")
 
 
 def allocate_run_directory(runs_directory: Path, name: str, resume: bool) -> Path:
@@ -47,12 +67,37 @@ def allocate_run_directory(runs_directory: Path, name: str, resume: bool) -> Pat
 def lock_run_directory(directory: Path) -> Iterator[None]:
     """Hold the directory's lock. Raise `UserError` if another process holds it."""
     try:
-        with create_lock(directory / ".lock", blocking=False):
+        with create_lock(directory / _LOCK_FILE, blocking=False):
             yield
     except Timeout as error:
         raise UserError(
             f"Another process is training in {directory}. Wait for it, or choose another {format_parameter('out')}."
         ) from error
+
+
+def discard_unstarted_runs(directory: Path) -> None:
+    """Delete the run in `directory`, and those of its seeds, if it ended before its first checkpoint.
+
+    Such a run has nothing to resume, and would only block its directory. Files that it did not write are kept.
+    """
+    for run_directory in (directory, *directory.glob("seed-*")):
+        if not (run_directory / RECORD_FILE).exists():
+            continue
+        with suppress(Timeout), create_lock(run_directory / _LOCK_FILE, blocking=False):
+            if Run.read(run_directory).is_finished or (run_directory / CHECKPOINT_FILE).exists():
+                continue
+            _delete_run_files(run_directory)
+            if run_directory != directory and [path.name for path in run_directory.iterdir()] == [_LOCK_FILE]:
+                shutil.rmtree(run_directory, ignore_errors=True)
+
+
+def _delete_run_files(directory: Path) -> None:
+    for path in (get_imports_directory(directory / HEAD_FILE), directory / TENSORBOARD_DIRECTORY):
+        if path.exists():
+            shutil.rmtree(path)
+    for pattern in (*_RUN_FILES, *_WEIGHT_PATTERNS, RECORD_FILE):  # Without the record, the others would stay.
+        for path in directory.glob(pattern):
+            path.unlink()
 
 
 def compute_labels_digest(cached: CachedDataset) -> str:
@@ -65,14 +110,23 @@ def compute_labels_digest(cached: CachedDataset) -> str:
 
 def define_run(recipe: Recipe, settings: Settings, cached: CachedDataset) -> dict[str, object]:
     """Return everything that determines a run's result, except its seed."""
-    head = identify_head(recipe.head)
-    labels = compute_labels_digest(cached)
-    return {"head": head, "settings": settings.model_dump(), "labels": labels, "cache": cached.store.id}
+    definition: dict[str, object] = {
+        "head": recipe.head_identity,
+        "settings": settings.model_dump(),
+        "labels": compute_labels_digest(cached),
+        "cache": cached.store.id,
+    }
+    if isinstance(settings, FinetuneSettings) and settings.start_from:  # The setting is only a path.
+        definition["start_from"] = load_finished_runs(Path(settings.start_from))[0].id
+    return definition
 
 
 def list_changed_parts(run: Run, definition: Mapping[str, object]) -> list[str]:
     """Return the parts of `definition` of which `run` was started with another value."""
-    return [part for part, value in definition.items() if run.record.definition[part] != compute_short_digest(value)]
+    recorded = run.record.definition
+    return [
+        part for part in definition if part in recorded and recorded[part] != compute_short_digest(definition[part])
+    ]
 
 
 def check_definition(run: Run, definition: Mapping[str, object], settings: Settings) -> None:
@@ -117,27 +171,32 @@ def open_run(
         cache=cached.store.describe(),
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         versions={"python": platform.python_version()} | {name: version(name) for name in _VERSIONED_PACKAGES},
+        heads_digest=compute_heads_digest(),
     )
+    if dataset.split_origin:
+        record.data["split_policy"] = dataset.split_origin
     run = Run(directory, record)
     run.save()
     return run
 
 
-def create_resolved_recipe(head: str, settings: Settings, cached: CachedDataset, seeds: list[int]) -> Recipe:
-    """Return a recipe that names every setting, the data set and the store."""
+def create_resolved_recipe(recipe: Recipe, settings: Settings, cached: CachedDataset, seeds: list[int]) -> Recipe:
+    """Return a copy of `recipe` that names every setting, the data set and the store."""
     store = None if settings.trains_backbone else cached.store.id
     data = cached.dataset.source
     backbone = cached.backbone_name
     # An optional setting is kept if it was set, because a backbone may replace its default.
     values = settings.model_dump()
     values |= {name: value for name, value in settings if name in settings.model_fields_set - values.keys()}
-    return Recipe(head=head, data=data, backbone=backbone, store=store, seeds=seeds, settings=values)
+    return recipe.model_copy(
+        update={"data": data, "backbone": backbone, "store": store, "seeds": seeds, "settings": values}
+    )
 
 
 def save_inputs(run: Run, recipe: Recipe, settings: Settings, cached: CachedDataset) -> None:
     """Store what the run needs to be repeated, and to predict on another machine."""
     run.save_labels(cached.dataset, cached.keys)
-    copy_head_files(recipe.head, run.directory / HEAD_FILE)
-    create_resolved_recipe(recipe.head, settings, cached, [run.record.seed]).write(run.directory / RECIPE_FILE)
+    resolved = create_resolved_recipe(recipe, settings, cached, [run.record.seed])
+    resolved.write(run.directory / RECIPE_FILE, run.directory / HEAD_FILE)
     if (cached.store.directory / TUNED_WEIGHTS_FILE).exists():
         copy_file(cached.store.directory / TUNED_WEIGHTS_FILE, run.directory / TUNED_WEIGHTS_FILE)

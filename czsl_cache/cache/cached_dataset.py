@@ -14,21 +14,16 @@ from ..backbones.timm_models import TUNED_WEIGHTS_FILE
 from ..data.dataset import Dataset
 from ..directories import Folders
 from ..errors import NotCachedError, format_call
+from ..storage.paths import FileVersions, read_file_versions
+from .manifest import list_store_ids
 from .reader import FeatureTable
 from .shards import KEY_DTYPE
-from .store import Feature, Store
-
-_FileVersions = tuple[tuple[Path, int, int, int], ...]
-
-
-def _read_file_versions(paths: Iterable[Path]) -> _FileVersions:
-    statuses = {path.absolute(): path.stat() for path in paths if path.exists()}
-    return tuple((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses.items())
+from .store import Feature, Store, list_stores
 
 
 @lru_cache(maxsize=8)
 def _load_table(
-    store: Store, feature: Feature, keys: bytes, device: torch.device, file_versions: _FileVersions
+    store: Store, feature: Feature, keys: bytes, device: torch.device, file_versions: FileVersions
 ) -> FeatureTable:
     """`file_versions` only completes the key, so that a table is loaded again after its shards change."""
     return FeatureTable(store.open_shards(feature), np.frombuffer(keys, KEY_DTYPE), device)
@@ -36,7 +31,7 @@ def _load_table(
 
 @lru_cache(maxsize=1)
 def _load_text_tower(
-    store: Store, device: torch.device, dtype: torch.dtype, file_versions: _FileVersions
+    store: Store, device: torch.device, dtype: torch.dtype, file_versions: FileVersions
 ) -> TextEncoder:
     if store.spec.text_tower == "causal":
         return TextTower.load(store.directory, device, dtype)
@@ -64,14 +59,14 @@ class CachedDataset:
     def get_table(self, feature: Feature) -> FeatureTable:
         if feature not in self._tables:
             keys = self.keys.astype(KEY_DTYPE, copy=False).tobytes()
-            file_versions = _read_file_versions(self.store.list_shard_paths(feature))
+            file_versions = read_file_versions(self.store.list_shard_paths(feature))
             self._tables[feature] = _load_table(self.store, feature, keys, self.device, file_versions)
         return self._tables[feature]
 
     def get_text_tower(self, device: torch.device, dtype: torch.dtype) -> TextEncoder | None:
         if not self.store.spec.has_text_tower:
             return None
-        file_versions = _read_file_versions([self.store.directory / TEXT_TOWER_FILE])
+        file_versions = read_file_versions([self.store.directory / TEXT_TOWER_FILE])
         return _load_text_tower(self.store, device, dtype, file_versions)
 
     def require_features(self, features: Iterable[Feature], rows: np.ndarray | slice = slice(None)) -> None:
@@ -79,12 +74,21 @@ class CachedDataset:
         missing = [feature for feature in features if self.get_table(feature).is_missing[rows].any()]
         if missing:
             is_missing = np.any([self.get_table(feature).is_missing for feature in missing], axis=0)
+            hint = format_extraction_hint(self.dataset, self.backbone_name, missing, self.cache_directory)
+            if self.store.is_imported:
+                hint = f"Import embeddings for {self.dataset.source} with `czsl cache import`."
             raise NotCachedError(
                 f"{is_missing.sum():,} of the {len(is_missing):,} images of {self.dataset.name} (such as "
                 f"{self.dataset.images[is_missing.argmax()]}) lack some of the {self.store.name} features "
-                f"{', '.join(sorted(map(str, missing)))}. "
-                + format_extraction_hint(self.dataset, self.backbone_name, missing, self.cache_directory)
+                f"{', '.join(sorted(map(str, missing)))}. " + hint
             )
+
+
+def list_dataset_stores(cache_directory: Path, dataset: Dataset) -> list[Store]:
+    """Return all stores. Those that were filled for `dataset` come first, so that other data sets do not affect it."""
+    own_ids = list_store_ids(cache_directory, dataset)
+    stores = list_stores(cache_directory)
+    return sorted(stores, key=lambda store: own_ids.index(store.id) if store.id in own_ids else len(own_ids))
 
 
 def format_extraction_hint(dataset: Dataset, backbone: str, features: Iterable[Feature], cache_directory: Path) -> str:

@@ -10,15 +10,16 @@ import xxhash
 from ..backbones.registry import canonicalize_name, get_short_names, load_backbone
 from ..backbones.spec import BackboneSpec
 from ..data.dataset import Dataset
-from ..data.splits.generation import get_missing_splits
 from ..errors import UserError, format_items
 from ..images.decoding import compute_content_key
 from ..images.names import normalize_image_name
 from ..runtime.logging import logger
 from ..storage.atomic import require_space
 from .embeddings import read_embeddings, require_finite_rows
-from .manifest import ImageIndex, index_images, update_manifest
-from .signatures import load_signatures
+from .imported_keys import find_own_import, get_row_labels
+from .indexing import ImageIndex, index_images, update_manifest
+from .manifest import edit_manifest, get_import_manifest_path, register_source
+from .signatures import load_signatures, needs_signatures
 from .store import Feature, Store
 
 _SHARD_ROW_COUNT = 16384
@@ -52,6 +53,9 @@ def import_embeddings(path: Path, dataset: Dataset, backbone_name: str, cache: P
     require_space(cache, pooled.nbytes)
 
     image_index = index_images(cache, dataset)
+    fileless_rows = [row for row, fingerprint in enumerate(image_index.fingerprints) if not fingerprint]
+    if find_own_import(cache, dataset) is None:  # Another table's keys would join its stores to this one.
+        image_index.keys[fileless_rows] = b""
     _assign_keys(dataset, image_index, pooled)
     image_index.skipped = {}
     keys, rows = np.unique(image_index.keys, return_index=True)
@@ -63,17 +67,33 @@ def import_embeddings(path: Path, dataset: Dataset, backbone_name: str, cache: P
     for start in range(0, len(rows), _SHARD_ROW_COUNT):
         batch = slice(start, start + _SHARD_ROW_COUNT)
         store.add_rows(Feature("crop", "pooled"), keys[batch], pooled[rows[batch]], "imported", "unknown")
-    update_manifest(cache, dataset, image_index)
-    if get_missing_splits(dataset):
+    update_manifest(cache, dataset, image_index, store_ids=[store.id])
+    _record_imported_keys(cache, dataset, image_index, fileless_rows, store)
+    if needs_signatures(dataset):
         load_signatures(cache, dataset, image_index.keys)
     return {"backbone": name, "folder": str(store.directory), "images": len(dataset)}
+
+
+def _record_imported_keys(cache: Path, dataset: Dataset, index: ImageIndex, rows: list[int], store: Store) -> None:
+    """Replace the keys and the labels in the label file's manifest with those of `rows`, which have no file."""
+    names = dataset.images[rows].tolist()
+    keys = index.keys[rows].astype(str).tolist()
+    row_labels = get_row_labels(dataset.select_rows(np.array(rows, int)))
+    with edit_manifest(get_import_manifest_path(cache, dataset)) as manifest:
+        register_source(manifest, dataset, [store.id])
+        manifest["images"] = {name: (key, "") for name, key in zip(names, keys, strict=True)}
+        manifest["labels"] = row_labels
+        manifest["embeddings"] = {
+            name: digest for name, digest in index.embedding_digests.items() if name in row_labels
+        }
 
 
 def _assign_keys(dataset: Dataset, image_index: ImageIndex, pooled: np.ndarray) -> None:
     """Give each image without a file hash a distinct key, and record which embeddings are identical.
 
-    A key is kept across imports, so that the stores of other backbones stay valid. If images that share
-    such a key get different embeddings, each gets a new key. A zero embedding marks a failed export, not a copy.
+    A key is kept across the imports of one label file, so that the stores of other backbones stay valid. If images
+    that share such a key get different embeddings, each gets a new key. A zero embedding marks a failed export, not a
+    copy.
     """
     names = dataset.images.tolist()
     keys = image_index.keys.tolist()
@@ -86,7 +106,7 @@ def _assign_keys(dataset: Dataset, image_index: ImageIndex, pooled: np.ndarray) 
     image_index.embedding_digests = {
         name: digest
         for name, digest, is_nonzero in zip(names, digests, pooled.any(axis=1), strict=True)
-        if is_nonzero and (name_counts[digest] > 1 or image_index.embedding_digests.get(name) == digest)
+        if is_nonzero and name_counts[digest] > 1
     }
 
 

@@ -1,64 +1,92 @@
 """A data set joined to its images' content keys, with its split completed."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from ..data.dataset import TEST, TRAIN, VAL, Dataset
-from ..data.loading import load_dataset
+from ..data.dataset import Dataset
+from ..data.loading import NoImagesError, build_dataset, read_source_table
+from ..data.sources import DataSource, find_source
 from ..data.splits import generation
-from ..data.splits.groups import group_rows
+from ..data.splits.leaks import describe_leaks, exclude_leaks, find_leaks
 from ..directories import Folders
+from ..errors import UserError
 from ..runtime.logging import logger
-from .assignments import make_stable_split
-from .manifest import ImageIndex, index_images, list_cached_images
-from .signatures import find_group_ids
+from . import manifest
+from .indexing import ImageIndex, index_images, refresh_manifest
+from .signatures import find_group_ids, find_relations, needs_signatures
+
+
+def load_cached_dataset(data: str | Path, folders: Folders) -> Dataset:
+    """Return a data set as its labels give it. If its directory has no images, the cache provides their names."""
+    source = find_source(data, folders.data)
+    try:
+        return _build_dataset(source, manifest.get_manifest_path(folders.cache, source.roots[0]))
+    except NoImagesError:
+        if source.description.pattern:  # It has no labels by which a moved data set could be recognised.
+            raise
+        for path in manifest.list_manifest_paths(folders.cache):
+            with suppress(UserError):
+                dataset = _build_dataset(source, path)
+                if manifest.has_labels(path, manifest.hash_labels(dataset)):
+                    return dataset
+        raise
+
+
+def _build_dataset(source: DataSource, manifest_path: Path) -> Dataset:
+    source_table = read_source_table(source, list_cached_images=partial(manifest.list_present_images, manifest_path))
+    return build_dataset(source, source_table).dataset
 
 
 def load_indexed_dataset(data: str | Path, folders: Folders) -> tuple[Dataset, ImageIndex]:
     """Return a data set as its labels give it, and the index of its images, which may be only in the cache."""
-    dataset = load_dataset(data, folders.data, partial(list_cached_images, folders.cache))
+    dataset = load_cached_dataset(data, folders)
     image_index = index_images(folders.cache, dataset)
+    refresh_manifest(folders.cache, dataset, image_index)
     return attach_embedding_digests(dataset, image_index), image_index
 
 
-def load_readable_rows(data: str | Path, folders: Folders) -> tuple[Dataset, np.ndarray, ImageIndex]:
-    """Return a data set without its skipped images, its content keys, and the index of all its images."""
-    dataset, image_index = load_indexed_dataset(data, folders)
+def _find_readable_rows(dataset: Dataset, image_index: ImageIndex) -> np.ndarray:
+    """Return a mask of the rows whose image was not skipped at extraction, and report all that is omitted."""
     if counts := [f"{kind} ({len(items):,})" for kind, _, items in dataset.findings]:
         logger.info(f"Parts of {dataset.name} are omitted, which `czsl data check` lists: {', '.join(counts)}.")
     if image_index.skipped:
         logger.info(f"Leaving out {len(image_index.skipped):,} unreadable images, as chosen at extraction.")
-    is_readable = np.array([name not in image_index.skipped for name in dataset.images])
-    return dataset.select_rows(is_readable), image_index.keys[is_readable], image_index
+    return np.array([name not in image_index.skipped for name in dataset.images])
+
+
+def load_readable_rows(data: str | Path, folders: Folders) -> tuple[Dataset, np.ndarray]:
+    """Return a data set without its skipped images, and its content keys. Its split is not completed."""
+    dataset, image_index = load_indexed_dataset(data, folders)
+    is_readable = _find_readable_rows(dataset, image_index)
+    return dataset.select_rows(is_readable), image_index.keys[is_readable]
 
 
 def load_labelled_keys(data: str, folders: Folders) -> tuple[Dataset, np.ndarray]:
     """Return a data set with its split completed, and its images' content keys.
 
-    Omitted are skipped images, copies that would leak into val or test, and rows that fit no split.
+    Skipped images, and copies that would leak into val or test, are omitted. Other rows that would leak are UNSPLIT.
     """
-    dataset, keys, image_index = load_readable_rows(data, folders)
-    copies = find_leaked_copies(dataset, keys)
-    if copies.any():
-        val_count = np.sum(dataset.split[copies] == VAL)
-        test_count = np.sum(dataset.split[copies] == TEST)
-        logger.info(
-            f"Leaving {copies.sum():,} images out of the metrics: {val_count:,} in val that are copies of train "
-            f"images, and {test_count:,} in test that are copies of train or val images."
-        )
-        dataset = dataset.select_rows(~copies)
-        keys = keys[~copies]
-    if len(dataset) and generation.get_missing_splits(dataset):
-        dataset = make_stable_split(folders.cache, dataset, keys, image_index.file_count, save=b"" not in keys)
+    given, image_index = load_indexed_dataset(data, folders)
+    keys = image_index.keys
+    is_kept = _find_readable_rows(given, image_index)
+    if not needs_signatures(given):
+        return given.select_rows(is_kept), keys[is_kept]
+
+    relations = find_relations(folders.cache, given, keys)
+    leaks = find_leaks(given, relations)
+    dataset = exclude_leaks(given, leaks)
+    if any(dataset.leak_counts.values()):
+        logger.info(describe_leaks(dataset, given.split))
+    if generation.get_missing_splits(dataset):
+        dataset = generation.complete_split(dataset, relations.compute_group_ids())
         description = f"{generation.describe_split(dataset)}. {generation.describe_grouping(dataset)}"
-        logger.info(f"{dataset.name} has no val split, so a seeded split was made: {description}")
-        assigned = generation.find_assigned_rows(dataset)
-        dataset = dataset.select_rows(assigned)
-        keys = keys[assigned]
-    return dataset, keys
+        logger.info(f"{dataset.name} gets a {description}")
+    is_kept &= ~leaks["copies"]
+    return dataset.select_rows(is_kept), keys[is_kept]
 
 
 def attach_embedding_digests(dataset: Dataset, image_index: ImageIndex) -> Dataset:
@@ -70,23 +98,10 @@ def attach_embedding_digests(dataset: Dataset, image_index: ImageIndex) -> Datas
 
 
 def split_dataset(cache_directory: Path, dataset: Dataset, seed: int, share: float) -> Dataset:
-    """Return the stable split of a data set whose images are not yet indexed."""
+    """Return the generated split of a data set whose images are not yet indexed."""
     image_index = index_images(cache_directory, dataset)
     dataset = attach_embedding_digests(dataset, image_index)
-    return make_stable_split(cache_directory, dataset, image_index.keys, image_index.file_count, seed, share)
-
-
-def find_leaked_copies(dataset: Dataset, keys: np.ndarray) -> np.ndarray:
-    """Return a mask of the val rows identical to a train row, and the test rows identical to a train or val row."""
-    if dataset.published or not (dataset.split > TRAIN).any():
-        return np.zeros(len(dataset), bool)
-    if dataset.embedding_digests is not None:
-        copies = group_rows(keys, dataset.embedding_digests)
-    else:
-        copies = np.unique(keys, return_inverse=True)[1]
-    first_splits = np.full(len(dataset), TEST, dataset.split.dtype)
-    np.minimum.at(first_splits, copies, dataset.split)
-    return (dataset.split > first_splits[copies]) & (keys != b"")
+    return generation.complete_split(dataset, find_group_ids(cache_directory, dataset, image_index.keys), seed, share)
 
 
 def make_grouped_folds(dataset: Dataset, keys: np.ndarray, cache_directory: Path, count: int) -> list[Dataset]:

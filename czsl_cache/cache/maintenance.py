@@ -13,11 +13,11 @@ import numpy as np
 from ..data.dataset import Dataset
 from ..errors import DamagedFileError, UserError, create_unknown_name_error, format_items
 from ..storage.atomic import PARTIAL_SUFFIX
-from .assignments import list_split_records, read_split_record
+from .indexing import index_images
 from .manifest import (
     Manifest,
-    get_manifest_path,
-    index_images,
+    get_directory_manifest_path,
+    get_import_manifest_path,
     list_manifest_paths,
     read_manifest,
     read_summary,
@@ -80,12 +80,12 @@ def _summarize_store(store: Store) -> StoreSummary:
 
 def describe_cache(cache: Path) -> CacheSummary:
     """Return the stores and the extracted data sets. No shard is opened."""
-    datasets = [
-        CachedDatasetSummary(name=entry["name"], source=source, skipped=manifest["skipped"])
-        for manifest in map(read_summary, list_manifest_paths(cache))
-        for source, entry in manifest["sets"].items()
-    ]
-    return {"backbones": list(map(_summarize_store, list_stores(cache))), "sets": datasets}
+    datasets: dict[str, CachedDatasetSummary] = {}
+    for manifest in map(read_summary, list_manifest_paths(cache)):
+        for source, entry in manifest["sets"].items():
+            summary = datasets.setdefault(source, CachedDatasetSummary(name=entry["name"], source=source, skipped={}))
+            summary["skipped"] |= manifest["skipped"]
+    return {"backbones": list(map(_summarize_store, list_stores(cache))), "sets": list(datasets.values())}
 
 
 def verify_cache(cache: Path, repair: bool) -> Verification:
@@ -103,7 +103,6 @@ def verify_cache(cache: Path, repair: bool) -> Verification:
 
     verify_files(list_manifest_paths(cache), read_manifest)
     verify_files(list_signature_shards(cache), open_signature_shard)
-    verify_files(list_split_records(cache), read_split_record)
     for path in sorted(cache.glob(f"*/{DESCRIPTION_FILE}")):
         verify_files([path], read_store)
         if not is_damaged[path]:
@@ -166,7 +165,8 @@ def _find_exclusive_keys(cache: Path, dataset: Dataset, manifest: Manifest, shar
     """Return the content keys of `dataset` that neither `shared_names` nor another manifest refers to."""
     keys = set(index_images(cache, dataset).keys.tolist())
     keys -= {key.encode() for name, (key, _) in manifest["images"].items() if name in shared_names}
-    for path in set(list_manifest_paths(cache)) - {get_manifest_path(cache, dataset)}:
+    own_paths = {get_directory_manifest_path(cache, dataset), get_import_manifest_path(cache, dataset)}
+    for path in set(list_manifest_paths(cache)) - own_paths:
         keys -= {key.encode() for key, _ in read_manifest(path)["images"].values()}
     return keys
 
@@ -210,9 +210,9 @@ class DeletionPlan:
     ) -> None:
         """Plan to remove the rows of `shards` that only `dataset` uses.
 
-        With `include_records`, its signatures, split records and manifest entries are also removed.
+        With `include_records`, its signatures and manifest entries are also removed.
         """
-        manifest_path = get_manifest_path(cache, dataset)
+        manifest_path = get_directory_manifest_path(cache, dataset)
         manifest = read_manifest(manifest_path)
         other_datasets = _load_other_datasets(dataset, manifest["sets"])
         shared_names = {name for other in other_datasets.values() for name in other.images}
@@ -224,7 +224,8 @@ class DeletionPlan:
         if include_records:
             for path in list_signature_shards(cache):
                 self._plan_row_removal(open_signature_shard(path), removed_keys)
-            self._steps += [path.unlink for path in list_split_records(cache, dataset)]
+            if (import_path := get_import_manifest_path(cache, dataset)).exists():
+                self._steps.append(import_path.unlink)
             names = _find_removed_names(dataset, manifest, shared_names, removed_keys)
             sources = manifest["sets"].keys() - other_datasets.keys()
             if names or sources:

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from ..data.dataset import Dataset
-from ..data.splits.groups import group_rows
+from ..data.splits.generation import get_missing_splits
+from ..data.splits.leaks import Relations
 from ..errors import RunError
 from ..images.decoding import ImageReadError, compute_content_key, decode_image, map_images
 from ..images.signatures import (
@@ -96,7 +97,15 @@ def find_near_duplicates(cache_directory: Path, dataset: Dataset, keys: np.ndarr
     return clusters
 
 
+def find_relations(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -> Relations:
+    return Relations.create(dataset, keys, find_near_duplicates(cache_directory, dataset, keys))
+
+
 def find_group_ids(cache_directory: Path, dataset: Dataset, keys: np.ndarray) -> np.ndarray:
     """Return each row's group id, shared by identical images, near-duplicates and equal values of the group column."""
-    optional = [column for column in (dataset.groups, dataset.embedding_digests) if column is not None]
-    return group_rows(keys, dataset.images, find_near_duplicates(cache_directory, dataset, keys), *optional)
+    return find_relations(cache_directory, dataset, keys).compute_group_ids()
+
+
+def needs_signatures(dataset: Dataset) -> bool:
+    """Return whether training on `dataset` looks for near-duplicates, which a complete published split skips."""
+    return not dataset.published or bool(get_missing_splits(dataset))

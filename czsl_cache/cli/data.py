@@ -7,7 +7,7 @@ import click
 
 import czsl_cache
 
-from ..api.arguments import SHARE_RANGE
+from ..api.arguments import SHARE_RANGE, SPLIT_POLICIES
 from ..directories import Folders
 from ..display.datasets import format_data_init, tabulate_columns
 from ..display.results import format_data_check
@@ -42,6 +42,12 @@ def download_data(name: str, archives: tuple[str, ...], as_json: bool, folders: 
 @click.option("--sheet", help="The sheet of a workbook.  [default: the one with the columns]")
 @click.option("--encoding", help="The text encoding of a CSV file.  [default: detected]")
 @click.option("--pattern", help="Take the labels from directory names, as in '{obj}/{attr}'.")
+@click.option(
+    "--split",
+    type=click.Choice(SPLIT_POLICIES, case_sensitive=False),
+    default="random",
+    help="How a missing split is made. `compositional` holds pairs out of train.",
+)
 @click.option("--out", type=options.FILE, default="dataset.toml", help="The .toml file.")
 @options.overwrite
 @options.add_common_options
@@ -57,13 +63,13 @@ def init_data(as_json: bool, folders: Folders, **arguments: Any) -> None:
 def check_data(data: str, as_json: bool, folders: Folders) -> None:
     """Describe a data set and list its problems. The exit status is 2 if a problem would stop training."""
     result = czsl_cache.check_data(data, folders=folders)
-    print_result(result, as_json, tabulate_columns(result["columns"]), *format_data_check(result))
+    print_result(result, as_json, tabulate_columns(result["columns"]), "", *format_data_check(result))
     if any(problem["stops_training"] for problem in result["problems"]):
         click.get_current_context().exit(2)
 
 
 @data_group.command("split")
-@click.argument("csv", type=click.Path(path_type=Path), metavar="CSV_OR_TOML")
+@click.argument("csv", type=click.Path(path_type=Path), metavar="CSV_TOML_OR_RUN")
 @click.option("--out", type=options.FILE, required=True, help="A copy of the table with the split in a column `set`.")
 @click.option(
     "--group",
@@ -80,6 +86,6 @@ def check_data(data: str, as_json: bool, folders: Folders) -> None:
 @options.overwrite
 @options.add_common_options
 def split_data(csv: Path, as_json: bool, **arguments: Any) -> None:
-    """Make a compositional split: pairs are held out, and every attribute and object stays in train."""
+    """Write the split that training would generate for a table, or the one that a run was trained on."""
     result = czsl_cache.split_data(csv, **arguments)
     print_result(result, as_json, f"Wrote {' and '.join(result['files'])}: {result['split']}. {result['grouping']}")

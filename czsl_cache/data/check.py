@@ -6,15 +6,15 @@ from typing import TypedDict
 
 import numpy as np
 
-from ..errors import format_parameter
+from ..errors import format_count, format_parameter
 from ..images.decoding import ImageReadError, decode_image, map_images, read_image_bytes
 from ..runtime.logging import track_progress
 from .columns import Column
-from .dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset
+from .dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset, SplitOrigin
 from .readers.cells import detect_separators, split_cell
 from .schema import UNKNOWN
 from .splits.generation import describe_split
-from .splits.groups import group_rows
+from .splits.leaks import Relations
 
 _Findings = Iterator[tuple[str, str, list[str]]]
 """The kind, message and affected items of each problem. A problem without items is not reported."""
@@ -31,6 +31,11 @@ class ColumnSummary(TypedDict):
     multi_valued: int
 
 
+class ColumnCounts(ColumnSummary):
+    counts: dict[str, dict[str, int]]
+    """The number of rows by value and split name."""
+
+
 class DatasetSummary(TypedDict):
     """The size of a data set. `images` and `pairs` are counts by split name."""
 
@@ -40,9 +45,10 @@ class DatasetSummary(TypedDict):
     images: dict[str, int]
     pairs: dict[str, int]
     split: str
+    split_policy: SplitOrigin | None
     encoding: str | None
     group_column: str | None
-    columns: list[ColumnSummary]
+    columns: list[ColumnCounts]
 
 
 class Problem(TypedDict):
@@ -53,6 +59,8 @@ class Problem(TypedDict):
 
 
 class DatasetCheck(DatasetSummary):
+    leaked_images: dict[str, int]
+    """By relation, the number of val and test images that the metrics omit. `images` includes them."""
     problems: list[Problem]
 
 
@@ -64,6 +72,14 @@ def summarize_column(column: Column) -> ColumnSummary:
         "blank": int(np.sum(~column.is_known)),
         "multi_valued": int(np.sum(column.is_known & (column.single_targets == UNKNOWN))),
     }
+
+
+def _count_column(column: Column, row_splits: np.ndarray) -> ColumnCounts:
+    table = np.stack([column.count_values(row_splits == split) for split in range(len(SPLITS))], axis=1)
+    counts = {
+        value: dict(zip(SPLITS, row, strict=True)) for value, row in zip(column.values, table.tolist(), strict=True)
+    }
+    return {**summarize_column(column), "counts": counts}
 
 
 def create_problems(findings: Iterable[tuple[str, str, list[str]]]) -> list[Problem]:
@@ -82,28 +98,28 @@ def summarize_dataset(dataset: Dataset) -> DatasetSummary:
         "images": {name: len(dataset.get_all_rows(split)) for split, name in enumerate(SPLITS)},
         "pairs": {name: len(dataset.get_pairs(split)) for split, name in enumerate(SPLITS)},
         "split": describe_split(dataset),
+        "split_policy": dataset.split_origin,
         "encoding": dataset.text_encoding,
         "group_column": dataset.group_column,
-        "columns": list(map(summarize_column, dataset.columns)),
+        "columns": [_count_column(column, dataset.split) for column in dataset.columns],
     }
 
 
 def check_dataset(
-    dataset: Dataset, paths: list[str | None], keys: np.ndarray, skipped: Collection[str], clusters: np.ndarray
+    dataset: Dataset, paths: list[str | None], keys: np.ndarray, skipped: Collection[str], relations: Relations
 ) -> DatasetCheck:
     """Return the summary and the problems of a data set whose split is complete.
 
     `keys` are the images' content keys, which the manifest may have even if a file is absent.
-    `clusters` are equal and non-zero for near-duplicates.
     """
     findings = [
         *dataset.findings,
         *_check_files(dataset, paths, keys, skipped),
-        *_check_copies(dataset, keys, clusters),
+        *_check_relations(dataset, relations),
         *_check_separators(dataset),
         *_check_coverage(dataset),
     ]
-    return {**summarize_dataset(dataset), "problems": create_problems(findings)}
+    return {**summarize_dataset(dataset), "leaked_images": dataset.leak_counts, "problems": create_problems(findings)}
 
 
 def _check_separators(dataset: Dataset) -> _Findings:
@@ -144,10 +160,8 @@ def _list_shared_groups(group_ids: np.ndarray) -> list[list[int]]:
     return list(members.values())
 
 
-def _check_copies(dataset: Dataset, keys: np.ndarray, clusters: np.ndarray) -> _Findings:
-    digests = [] if dataset.embedding_digests is None else [dataset.embedding_digests]
-    group_ids = group_rows(keys, dataset.images, *digests)
-    copies = _list_shared_groups(group_ids)
+def _check_relations(dataset: Dataset, relations: Relations) -> _Findings:
+    copies = _list_shared_groups(relations.copies)
 
     def describe_row(row: int) -> str:
         cells = [";".join(column.get_labels(row)) or "?" for column in dataset.columns]
@@ -166,14 +180,23 @@ def _check_copies(dataset: Dataset, keys: np.ndarray, clusters: np.ndarray) -> _
         cells = ({tuple(column.get_labels(row)) for row in rows} - {()} for column in dataset.columns)
         return any(len(distinct_cells) > 1 for distinct_cells in cells)
 
-    near = [rows for rows in _list_shared_groups(clusters) if clusters[rows[0]] and len(set(group_ids[rows])) > 1]
+    near = [rows for rows in _list_shared_groups(relations.near_duplicates) if len(set(relations.copies[rows])) > 1]
     conflicting = list(filter(has_conflict, copies))
     redundant = [rows for rows in copies if len(set(dataset.split[rows])) == 1 and not has_conflict(rows)]
-    effect = "A benchmark's split is unchanged." if dataset.published else "The metrics omit the later splits' copies."
-    message = f"Duplicate images are in several splits. {effect}"
+
+    def describe_effect(relation: str) -> str:
+        if dataset.published:
+            return "A published split is unchanged."
+        return f"The metrics omit {format_count(dataset.leak_counts[relation], 'image')} of the later splits."
+
+    message = f"Duplicate images are in several splits. {describe_effect('copies')}"
     yield "duplicate_across_sets", message, describe_groups(filter(spans_splits, copies))
-    message = "Resized or re-encoded copies in several splits inflate the metrics. `czsl data split` groups them."
+    message = f"Resized or re-encoded copies are in several splits. {describe_effect('near_duplicates')}"
     yield "near_duplicate_across_sets", message, describe_groups(filter(spans_splits, near))
+    if dataset.groups is not None and not dataset.has_implied_groups:
+        divided_groups = filter(spans_splits, _list_shared_groups(relations.groups))
+        message = f"These values of '{dataset.group_column}' are in several splits. {describe_effect('groups')}"
+        yield "group_across_sets", message, [dataset.groups[rows[0]] for rows in divided_groups]
     yield "conflicting_labels", "Duplicate images have conflicting labels.", describe_groups(conflicting)
     yield "duplicate", "Duplicate images count more than once.", describe_groups(redundant)
 
@@ -192,6 +215,9 @@ def _check_coverage(dataset: Dataset) -> _Findings:
     yield "pair_without_images", "These listed training pairs have no images. They still count as seen.", empty
     empty = [SPLITS[split] for split in (TRAIN, VAL) if not len(dataset.get_rows(split))]
     yield "no_training_set", "These splits have no image with a pair. Label more images, or change their splits.", empty
+    if dataset.split_policy == "random":  # It estimates the accuracy on new photos, which needs no unseen pair.
+        return
+
     is_seen = np.isin(dataset.pair, vocabulary.seen)
     scored_rows = {SPLITS[split]: dataset.get_rows(split) for split in (VAL, TEST)}
     seen = {name: is_seen[rows] for name, rows in scored_rows.items() if len(rows)}

@@ -18,7 +18,13 @@ VAL = 1
 TEST = 2
 UNSPLIT = -1
 
+LABELS_FILE = "labels.csv"
+DESCRIPTION_FILE = "dataset.toml"
+IMPLIED_GROUP_COLUMN = "file name up to its first dot"
+"""The `group_column` of UT-Zappos, whose tables have none."""
+
 SplitPolicyName = Literal["compositional", "random"]
+SplitOrigin = SplitPolicyName | Literal["given", "published"]
 
 
 class Finding(NamedTuple):
@@ -44,6 +50,12 @@ class Dataset:
     split: np.ndarray
     split_policy: SplitPolicyName = "compositional"
     """How any missing split is made."""
+    split_origin: SplitOrigin | None = "given"
+    """The policy that generated a part of `split`, if any did. It is None for a run that did not record it."""
+    leak_counts: dict[str, int] = field(default_factory=dict)
+    """By cause, the number of val and test rows that are excluded from the metrics."""
+    ids: np.ndarray | None = None
+    """Each row's image as the table names it, where that may differ from `images`."""
     listed: dict[int, np.ndarray] = field(default_factory=dict)
     """The pairs that the field's lists give for each split. They count even where they have no image."""
     groups: np.ndarray | None = None
@@ -52,7 +64,7 @@ class Dataset:
     embedding_digests: np.ndarray | None = None
     """Equal and non-empty for rows whose imported embeddings are identical."""
     published: bool = False
-    """Whether this is a benchmark, whose split is used as it is."""
+    """Whether it is in the field's layout, whose split is used as it is."""
     label_path: Path | None = None
     """The resolved path of the table, of the description, or of the directory in the field's layout."""
     has_description_file: bool = False
@@ -102,6 +114,19 @@ class Dataset:
         is_single_label = len(self.columns) == 2 and not self.attr_column.is_multi_label
         return is_single_label and UNKNOWN not in self.pair
 
+    @property
+    def has_implied_groups(self) -> bool:
+        return self.group_column == IMPLIED_GROUP_COLUMN
+
+    def is_loaded_by(self, source: str) -> bool:
+        """Return whether the name or path `source` stands for the label file of this data set."""
+        if source == self.source or self.label_path is None:
+            return source == self.source
+        path = Path(source).resolve()
+        if path.is_dir():
+            path = next((path / name for name in (DESCRIPTION_FILE, LABELS_FILE) if (path / name).exists()), path)
+        return Path(source).is_absolute() and path == self.label_path
+
     def create_image_reader(self) -> ImageReader:
         return ImageReader(self.roots)
 
@@ -139,6 +164,7 @@ class Dataset:
         return replace(
             self,
             images=self.images[rows],
+            ids=None if self.ids is None else self.ids[rows],
             columns=tuple(column.select_rows(rows) for column in self.columns),
             split=self.split[rows],
             groups=None if self.groups is None else self.groups[rows],

@@ -17,8 +17,8 @@ from .readers.table import read_text
 _HEADER = """\
 # A data set for czsl. Paths are relative to this file.
 # `separators` has the strings that join several values in a cell of each column; [] keeps its cells whole.
-# Optional keys, above [separators]: split = "compositional", blank_values = ["N/A"]; for a table also group_column,
-# set_column, sheet and encoding.
+# `split` is "random", or "compositional" to hold pairs out of train.
+# Optional keys, above [separators]: blank_values = ["N/A"]; for a table also group_column, set_column, sheet, encoding.
 
 """
 
@@ -82,7 +82,7 @@ class Description(ValidatedModel):
         return self.model_copy(update=values)
 
     def format_toml(self) -> str:
-        return _HEADER + tomli_w.dumps(self.model_dump(exclude_defaults=True))
+        return _HEADER + tomli_w.dumps(self.model_dump(exclude_defaults=True) | {"split": self.split})
 
 
 def resolve_path(name: str, description_path: Path) -> Path:

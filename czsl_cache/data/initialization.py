@@ -7,6 +7,7 @@ from ..errors import UserError, format_parameter
 from ..storage.outputs import OutputFile
 from .check import ColumnSummary, Problem, create_problems, summarize_column
 from .columns import Column
+from .dataset import SplitPolicyName
 from .description import Description, resolve_path
 from .loading import build_dataset, read_source_table
 from .readers.cells import find_unsplit_values
@@ -29,6 +30,7 @@ class InitResult(TypedDict):
     encoding: str | None
     group_column: str | None
     set_column: str | None
+    split_policy: SplitPolicyName
     columns: list[ColumnReport]
     problems: list[Problem]
 
@@ -68,6 +70,7 @@ def write_description(description: Description, out: Path, overwrite: bool) -> I
         encoding=table.encoding,
         group_column=dataset.group_column,
         set_column=description.set_column,
+        split_policy=description.split,
         columns=[_report_column(column, separators[column.name]) for column in dataset.columns],
         problems=create_problems(dataset.findings),
     )

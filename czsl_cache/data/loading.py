@@ -11,7 +11,7 @@ from ..errors import UserError
 from ..images.files import scan_image_files
 from ..images.names import normalize_image_name
 from .columns import Column
-from .dataset import TEST, TRAIN, VAL, Dataset, Finding
+from .dataset import IMPLIED_GROUP_COLUMN, TEST, TRAIN, VAL, Dataset, Finding
 from .description import Description, resolve_path
 from .readers.formats import read_any_table
 from .readers.groups import EXPLICIT_GROUP_COLUMN, find_group_column, read_groups
@@ -25,11 +25,26 @@ from .readers.table import MissingHeaderError, Table
 from .schema import UNKNOWN, LabelSchema
 from .sources import DataSource, find_source
 
-CachedImageLister = Callable[[Path, str], list[str]]
-"""Given an image directory and a data set's name, it returns the files that were there at extraction."""
+CachedImageLister = Callable[[], list[str]]
+"""Returns the files that a description's directory had, for use if it has none now."""
 
-_ZAPPOS_OBJECTS = {"Boots.Mid-Calf", "Shoes.Sneakers.and.Athletic.Shoes"}
-"""Identify UT-Zappos in a directory of any name."""
+_ZAPPOS_OBJECTS = {
+    "Boots.Ankle",
+    "Boots.Knee.High",
+    "Boots.Mid-Calf",
+    "Shoes.Boat.Shoes",
+    "Shoes.Clogs.and.Mules",
+    "Shoes.Flats",
+    "Shoes.Heels",
+    "Shoes.Loafers",
+    "Shoes.Oxfords",
+    "Shoes.Sneakers.and.Athletic.Shoes",
+}
+"""Any two of them identify UT-Zappos, or a part of it."""
+
+
+class NoImagesError(UserError):
+    """A description's directory is absent, or has no image file."""
 
 
 class SourceTable(NamedTuple):
@@ -49,13 +64,10 @@ class LoadedData(NamedTuple):
     separators: dict[str, list[str]]
 
 
-def load_dataset(data: str | Path, data_dir: Path, list_cached_images: CachedImageLister | None = None) -> Dataset:
-    """Load a built-in data set by name, a directory, a description or a labels CSV.
-
-    `list_cached_images` is used if a description's directory has no images.
-    """
+def load_dataset(data: str | Path, data_dir: Path) -> Dataset:
+    """Load a built-in data set by name, a directory, a description or a labels CSV."""
     source = find_source(data, data_dir)
-    return build_dataset(source, read_source_table(source, list_cached_images=list_cached_images)).dataset
+    return build_dataset(source, read_source_table(source)).dataset
 
 
 def read_source_table(
@@ -97,9 +109,11 @@ def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_r
         columns=tuple(labels.columns),
         split=read_splits(table, description.set_column),
         split_policy=description.split,
+        split_origin="published" if source.preset == "layout" else "given",
+        ids=None if source.preset else np.array(table.get_column(description.column_names[0]), object),
         groups=np.array(read_groups(table, group_title), object) if group_title else None,
         group_column=group_title,
-        published=source.published,
+        published=source.preset == "layout",
         label_path=source.label_path,
         has_description_file=source.preset is None,
         text_encoding=table.encoding,
@@ -133,10 +147,12 @@ def _list_image_files(source: DataSource, list_cached_images: CachedImageLister 
     root = source.roots[0]
     files = scan_image_files(root)
     if not files and list_cached_images:
-        files = list_cached_images(root, source.name)
+        files = list_cached_images()
     if files:
         return files
-    raise UserError(f"There are no image files under {root}." if root.is_dir() else f"There is no directory {root}.")
+    if root.is_dir():
+        raise NoImagesError(f"There are no image files under {root}.")
+    raise NoImagesError(f"There is no directory {root}.")
 
 
 def _add_pattern_columns(description: Description, pattern: str) -> Description:
@@ -190,10 +206,10 @@ def _check_label_space(dataset: Dataset, table: Table) -> None:
 
 def _add_zappos_groups(dataset: Dataset) -> Dataset:
     """Group UT-Zappos by product: its files are named `<product>.<colour>.jpg`. Other data sets are unchanged."""
-    if dataset.name != "utzappos" and not _ZAPPOS_OBJECTS.issubset(dataset.objs):
+    if len(_ZAPPOS_OBJECTS.intersection(dataset.objs)) < 2:
         return dataset
     products = [name.rpartition("/")[2].partition(".")[0] for name in dataset.images]
-    return replace(dataset, groups=np.array(products, object), group_column="file name up to its first dot")
+    return replace(dataset, groups=np.array(products, object), group_column=IMPLIED_GROUP_COLUMN)
 
 
 def _add_listed_pairs(dataset: Dataset) -> Dataset:

@@ -7,11 +7,10 @@ from typing import Literal
 
 from ..errors import UserError
 from .builtin import DIRECTORY_NAMES, get_builtin_name, get_dataset_directory
+from .dataset import DESCRIPTION_FILE, LABELS_FILE
 from .description import Description, resolve_path
 from .readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
 
-LABELS_FILE = "labels.csv"
-DESCRIPTION_FILE = "dataset.toml"
 PAIR_DESCRIPTION = Description(image_column="image", obj_column="obj", attr_columns=["attr"], split="compositional")
 """The preset description of a labels CSV and of the field's layout."""
 
@@ -28,7 +27,6 @@ class DataSource:
     description: Description
     preset: Literal["labels_csv", "layout"] | None = None
     """Under a preset, each row has one image name and one pair, which are taken as written. No file is needed."""
-    published: bool = False
 
     @classmethod
     def from_description(cls, description: Description, path: Path) -> "DataSource":
@@ -46,11 +44,10 @@ class DataSource:
         return cls(name, source, (root, root / "images"), path, PAIR_DESCRIPTION, "labels_csv")
 
     @classmethod
-    def from_layout(cls, directory: Path, source: str, has_builtin_name: bool = False) -> "DataSource":
+    def from_layout(cls, directory: Path, source: str) -> "DataSource":
         name = _get_directory_name(directory)
-        published = bool(has_builtin_name or get_builtin_name(directory.name) or name in DIRECTORY_NAMES)
         root = directory.resolve()
-        return cls(name, source, (root / "images", root), directory, PAIR_DESCRIPTION, "layout", published)
+        return cls(name, source, (root / "images", root), directory, PAIR_DESCRIPTION, "layout")
 
     @property
     def label_path(self) -> Path:
@@ -77,10 +74,10 @@ def find_source(data: str | Path, data_dir: Path) -> DataSource:
     name = get_builtin_name(str(data))
     if name and not has_labels_file(path):
         # The name keeps its meaning if a description is added to the data set's directory.
-        return _find_preset(_require_builtin_directory(name, data_dir), name, has_builtin_name=True)
+        return _find_preset(_require_builtin_directory(name, data_dir), name)
     if not path.exists():
         raise UserError(f"'{data}' is no file or directory, and none of {', '.join(DIRECTORY_NAMES)}.")
-    return find_description(path) or _find_preset(path, str(path.absolute()), has_builtin_name=name is not None)
+    return find_description(path) or _find_preset(path, str(path.absolute()))
 
 
 def _require_builtin_directory(name: str, data_dir: Path) -> Path:
@@ -95,12 +92,12 @@ def _require_builtin_directory(name: str, data_dir: Path) -> Path:
     return directory
 
 
-def _find_preset(path: Path, source: str, has_builtin_name: bool) -> DataSource:
+def _find_preset(path: Path, source: str) -> DataSource:
     if not path.is_dir():
         return DataSource.from_labels_csv(path, source)
     has_table = (path / LABELS_FILE).exists()
     if (path / METADATA_FILE).exists() or ((path / PAIR_LIST_DIRECTORY).exists() and not has_table):
-        return DataSource.from_layout(path, source, has_builtin_name)
+        return DataSource.from_layout(path, source)
     if has_table:
         return DataSource.from_labels_csv(path / LABELS_FILE, source)
     arguments = shlex.join([str(path), "--pattern", "{obj}/{attr}", "--out", str(path / DESCRIPTION_FILE)])

@@ -18,11 +18,12 @@ def format_comparison(result: Comparison) -> Iterator[Block]:
     if "difference" in result:
         intervals.append(("second − first", result["difference"]))
     intervals += [(f"{run['run']} − first", run) for run in result.get("differences", [])]
-    rows = [
-        [name, format_metric(interval["auc"]), f"{format_metric(interval['low'])} to {format_metric(interval['high'])}"]
-        for name, interval in intervals
-    ]
-    yield Table([f"{result['split']}, {result['world']} world", "AUC", f"95% interval over {result['over']}"], rows)
+    rows = []
+    for name, interval in intervals:
+        estimate = format_metric(interval.get("accuracy", interval["auc"]))
+        rows.append([name, estimate, f"{format_metric(interval['low'])} to {format_metric(interval['high'])}"])
+    title = "AUC" if result["metric"] == "auc" else "pair accuracy"
+    yield Table([f"{result['split']}, {result['world']} world", title, f"95% interval over {result['over']}"], rows)
     if shared := result.get("shared"):
         yield (
             f"Compared on the {shared['images']:,} images that all runs scored with the same pair, of "

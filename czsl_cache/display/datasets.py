@@ -9,10 +9,11 @@ from ..errors import format_items
 from .rendering import Block, Table
 
 if TYPE_CHECKING:
-    from ..data.check import ColumnSummary
+    from ..data.check import ColumnCounts, ColumnSummary
     from ..data.initialization import InitResult
 
 _MAX_LISTED_ITEMS = 5
+_MAX_LISTED_VALUES = 50
 
 
 def tabulate_columns(columns: Sequence[ColumnSummary]) -> Table:
@@ -23,6 +24,20 @@ def tabulate_columns(columns: Sequence[ColumnSummary]) -> Table:
     return Table(["column", "values", "blank cells", "cells with several"], rows)
 
 
+def tabulate_value_counts(columns: Sequence[ColumnCounts]) -> Table:
+    """Return each value's number of rows in each split. Of a long column, those with the fewest in train are shown."""
+    rows: list[list[str]] = []
+    for column in columns:
+        counts = column["counts"]
+        shown_values = set(sorted(counts, key=lambda value: counts[value]["train"])[:_MAX_LISTED_VALUES])
+        for value in counts:
+            if value in shown_values:
+                rows.append([column["name"], value, *(f"{count:,}" for count in counts[value].values())])
+        if len(counts) > len(shown_values):
+            rows.append([column["name"], f"… and {len(counts) - len(shown_values):,} commoner values", "", "", ""])
+    return Table(["column", "value", "train", "val", "test"], rows)
+
+
 def format_data_init(result: InitResult) -> Iterator[Block]:
     yield f"Wrote {result['dataset']}: {result['images']:,} images from {result['rows']:,} rows."
     details = {
@@ -30,6 +45,7 @@ def format_data_init(result: InitResult) -> Iterator[Block]:
         "Encoding": result["encoding"],
         "Set column": result["set_column"],
         "Group column": result["group_column"] or "none",
+        "Split policy": result["split_policy"],
     }
     yield " ".join(f"{title}: {value}." for title, value in details.items() if value)
 

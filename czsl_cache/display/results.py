@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from ..errors import format_items
+from ..errors import format_count, format_items
+from .datasets import tabulate_value_counts
 from .rendering import Block, Table, render_terminal_table
 
 if TYPE_CHECKING:
@@ -85,6 +86,10 @@ def format_training(result: TrainResult) -> list[Block]:
         for world, values in metrics_by_world.items()
     ]
     summary = f"{result['run']}: epoch {result['epoch']:.3g}, {result['seconds']:.1f} s, scores as {result['score']}"
+    if policy := result.get("split_policy"):
+        summary += f", {policy} split"
+    if leak_count := sum(result.get("leaked_images", {}).values()):
+        summary += f" without {format_count(leak_count, 'leaked image')}"
     return [*format_tags(result.get("tags", {}), sds.get("tags")), Table(_METRIC_HEADER, rows), summary]
 
 
@@ -150,6 +155,7 @@ def tabulate_splits(check: DatasetCheck) -> Table:
 
 
 def format_data_check(check: DatasetCheck) -> Iterator[Block]:
+    yield tabulate_value_counts(check["columns"])
     yield f"{check['name']}: {check['attrs']} attributes, {check['objs']} objects; {check['split']}"
     encoding = f"Encoding: {check['encoding']}. " if check["encoding"] else ""
     yield f"{encoding}Group column: {check['group_column'] or 'none'}."

@@ -11,7 +11,7 @@ from ..artifacts.run import Run, load_finished_runs
 from ..data.dataset import SPLITS
 from ..data.splits.groups import hash_pairs
 from ..errors import UserError, format_parameter
-from ..metrics.bootstrap import Interval, bootstrap_auc, compute_interval
+from ..metrics.bootstrap import Interval, MetricName, bootstrap_metric, compute_interval, compute_metric
 from ..metrics.protocol import Margins
 
 _ImageId = tuple[bytes, int, int]
@@ -39,6 +39,7 @@ class Comparison(TypedDict):
     world: str
     over: str
     samples: int
+    metric: MetricName
     runs: list[RunInterval]
     difference: NotRequired[Interval]
     """For two runs, the second minus the first."""
@@ -92,7 +93,8 @@ def _describe_shared_images(
 def compare_runs(directories: Sequence[Path], split: str, world: str, over: str, samples: int) -> Comparison:
     """Return the interval of each directory's mean AUC over its seeds, and of its difference from the first's.
 
-    Only the images that every run scored with the same pair count.
+    Only the images that every run scored with the same pair count. Where AUC is undefined, as under the `random`
+    split policy, the accuracy of the top pair replaces it.
     """
     groups = [load_finished_runs(directory) for directory in directories]
     outcomes = [[run.load_outcomes(split, world) for run in runs] for runs in groups]
@@ -115,16 +117,19 @@ def compare_runs(directories: Sequence[Path], split: str, world: str, over: str,
         _, group_ids = np.unique(pairs, return_inverse=True)
     else:
         group_ids = np.arange(len(images))
-    draws = bootstrap_auc(margins, group_ids, samples)
-    estimates = [float(np.mean([seed.compute_auc() for seed in seeds])) for seeds in margins]
+    has_auc = not any(np.isnan(seeds[0].compute_auc()) for seeds in margins)
+    metric: MetricName = "auc" if has_auc else "accuracy"
+    draws = bootstrap_metric(margins, group_ids, samples, metric)
+    estimates = [float(np.mean([compute_metric(seed, metric) for seed in seeds])) for seeds in margins]
 
     def create_interval(index: int, estimate: float, run_draws: np.ndarray) -> RunInterval:
-        return {"run": str(directories[index]), "seeds": len(groups[index]), **compute_interval(estimate, run_draws)}
+        interval = compute_interval(estimate, run_draws, metric)
+        return {"run": str(directories[index]), "seeds": len(groups[index]), **interval}
 
     intervals = [create_interval(index, estimate, draws[:, index]) for index, estimate in enumerate(estimates)]
-    result = Comparison(split=split, world=world, over=over, samples=samples, runs=intervals)
+    result = Comparison(split=split, world=world, over=over, samples=samples, metric=metric, runs=intervals)
     if len(groups) == 2:
-        result["difference"] = compute_interval(estimates[1] - estimates[0], draws[:, 1] - draws[:, 0])
+        result["difference"] = compute_interval(estimates[1] - estimates[0], draws[:, 1] - draws[:, 0], metric)
     elif len(groups) > 2:
         result["differences"] = [
             create_interval(index, estimates[index] - estimates[0], draws[:, index] - draws[:, 0])

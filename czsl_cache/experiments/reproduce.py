@@ -40,7 +40,7 @@ def _read_recipes(paths: Sequence[Path], dataset_name: str, settings: SettingVal
     }
     if not recipes:
         raise UserError(f"No recipe for {dataset_name} is among these.")
-    known_names = {name for recipe in recipes.values() for name in find_head(recipe.head).Settings.model_fields}
+    known_names = {name for recipe in recipes.values() for name in recipe.load_head().Settings.model_fields}
     if unknown_names := settings.keys() - known_names:
         raise UserError(f"No recipe for {dataset_name} has the setting '{min(unknown_names)}'.")
     return recipes
@@ -48,7 +48,7 @@ def _read_recipes(paths: Sequence[Path], dataset_name: str, settings: SettingVal
 
 def _select_backbone(recipe: Recipe, requested: str | None) -> str:
     """`requested` applies only to a head with one of the general defaults: SCD keeps its convolutional network."""
-    default = find_head(recipe.head).get_spec().backbone
+    default = recipe.load_head().get_spec().backbone
     general_defaults = Head.get_spec().backbone, find_head(DEFAULT_HEAD).get_spec().backbone
     if requested and default in general_defaults:
         return requested
@@ -74,7 +74,7 @@ def reproduce_recipes(
     results: list[Reproduction] = []
     cached_datasets: dict[str, CachedDataset] = {}
     for path, recipe in _read_recipes(recipes, dataset.name, settings).items():
-        head = find_head(recipe.head)
+        head = recipe.load_head()
         backbone_name = _select_backbone(recipe, backbone)
         recipe = recipe.model_copy(update={"data": data, "backbone": backbone_name, "seeds": seeds})
         recipe = recipe.with_settings({key: settings[key] for key in settings if key in head.Settings.model_fields})

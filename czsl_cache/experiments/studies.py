@@ -60,9 +60,20 @@ class StudyStorage:
             storage=self.storage, study_name=name, direction="maximize", pruner=pruner, load_if_exists=True
         )
 
+    def list_names(self) -> list[str]:
+        return optuna.get_all_study_names(self.storage)
+
+    def retry_failed_study(self, study: optuna.Study) -> None:
+        """If every trial has failed, queue each job again. The cause, such as a lack of memory, may have ended."""
+        with self._lock:
+            if all(trial.state == TrialState.FAIL for trial in study.get_trials(deepcopy=False)):
+                enqueue_retry = RetryHeartbeatStaleTrialCallback()
+                for trial in get_latest_trials(study):
+                    enqueue_retry(study, trial)
+
     def read_trials(self, name: str) -> list[FrozenTrial]:
         """Return the trials of the study `name`, without creating it."""
-        return self.open_study(name).get_trials() if name in optuna.get_all_study_names(self.storage) else []
+        return self.open_study(name).get_trials() if name in self.list_names() else []
 
     def run_pending_trials(
         self,

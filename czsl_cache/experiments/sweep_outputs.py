@@ -11,7 +11,7 @@ from optuna.trial import FrozenTrial
 
 from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues
-from ..artifacts.run import RECIPE_FILE, SWEEP_FILE
+from ..artifacts.run import RECIPE_FILE, SWEEP_FILE, get_recorded_head_name
 from ..storage.outputs import OutputFile
 from .space import BACKBONE_AXIS
 
@@ -31,10 +31,13 @@ def create_output_files(
         values = store | _read_unedited(path, tomllib.loads, tomli_w.dumps)
         # The data set may have moved: the final runs have the paths of their time.
         recipes = [base, *map(Recipe.read, directory.glob(f"trial-*/**/{RECIPE_FILE}"))]
-        headers = [recipe.model_dump(include={"head", "data", "backbone"}) | store for recipe in recipes]
+        headers = [recipe.model_dump(include={"data", "backbone"}) | store for recipe in recipes]
+        has_head = get_recorded_head_name(str(values.pop("head", ""))) == get_recorded_head_name(base.head)
+        has_code = values.pop("head_digest", base.head_identity) == base.head_identity
         settings = values.pop("settings", None)
         seeds = values.pop("seeds", None)
-        return settings in _list_tried_settings(trials, backbone, base) and seeds == base.seeds and values in headers
+        is_tried = settings in _list_tried_settings(trials, backbone, base)
+        return has_head and has_code and is_tried and seeds == base.seeds and values in headers
 
     def is_study_record(path: Path) -> bool:
         record = _read_unedited(path, json.loads, lambda values: json.dumps(values, indent=1) + "\n")

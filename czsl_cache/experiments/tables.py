@@ -78,13 +78,33 @@ def _get_comparable(row: Row, name: str) -> float | str | None:
     return None if value is None else _to_comparable(value)
 
 
+def _get_metrics(run: Run) -> object:
+    return run.result["val"], run.result["test"]
+
+
+def _can_merge(first: Run, second: Run) -> bool:
+    """Return whether two finished runs of one recipe differ only in their seed, or are repetitions."""
+    for name in ("heads_digest", "precision"):
+        values = {getattr(run.record, name) for run in (first, second)}
+        if len(values - {""}) > 1:  # An earlier release may not have recorded it.
+            return False
+    # With one seed, other metrics show a difference that the records lack, such as an undeclared file.
+    return first.record.seed != second.record.seed or _get_metrics(first) == _get_metrics(second)
+
+
 def _group_runs(runs: Sequence[Run], by_recipe: bool) -> list[list[Run]]:
     """Return the runs of each row, by ascending seed."""
-    groups: dict[object, dict[int, Run]] = defaultdict(dict)
+    groups_by_key: dict[object, list[dict[int, Run]]] = defaultdict(list)
     for run in runs:
         key = (run.recipe_digests, bool(run.result["test"])) if by_recipe and run.is_finished else run.directory
-        groups[key][run.record.seed] = run
-    return [[group[seed] for seed in sorted(group)] for group in groups.values()]
+        groups = groups_by_key[key]
+        for group in reversed(groups):  # The seeds of one directory are consecutive.
+            if not run.is_finished or all(_can_merge(run, other) for other in group.values()):
+                group[run.record.seed] = run
+                break
+        else:
+            groups.append({run.record.seed: run})
+    return [[group[seed] for seed in sorted(group)] for groups in groups_by_key.values() for group in groups]
 
 
 def _parse_condition(condition: str) -> tuple[str, Callable[[Any, Any], bool], float | str]:
@@ -119,7 +139,7 @@ def _sort_rows(rows: Sequence[Row], name: str, descending: bool) -> list[Row]:
 
 
 def select_rows(runs: Sequence[Run], world: str, mean: bool, conditions: Sequence[str], sort: str) -> list[Row]:
-    """Return the rows that meet every condition, sorted. With `mean`, a seed that was run twice counts once."""
+    """Return the rows that meet every condition, sorted. With `mean`, a repeated run counts once."""
     rows = [_build_row(group, world) for group in _group_runs(runs, by_recipe=mean)]
     names = {*_RUN_COLUMNS, "finished", "started"}
     names |= {name for row in rows for name in row["settings"]}

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 
 from ..backbones.base import Backbone
-from ..cache.manifest import ImageIndex, scan_images
+from ..cache.indexing import ImageIndex, scan_images
 from ..cache.shards import KEY_DTYPE
-from ..cache.signatures import open_signature_shards
+from ..cache.signatures import needs_signatures, open_signature_shards
 from ..cache.store import Feature, Store
 from ..data.dataset import Dataset
-from ..data.splits.generation import get_missing_splits
 from ..errors import UserError
 from ..images.signatures import compute_signatures
 from ..runtime.device import get_device_name, get_dtype_name, is_discrete_gpu, retain_freed_memory
@@ -70,11 +69,10 @@ def extract_features(
     index = scan_images(cache_directory, dataset)
     backbones, feature_sets = zip(*requests, strict=True)
     stores = [Store.create_for_backbone(cache_directory, backbone) for backbone in backbones]
-    needs_signatures = record and bool(get_missing_splits(dataset))
-    signature_shards = open_signature_shards(cache_directory) if needs_signatures else None
+    signature_shards = open_signature_shards(cache_directory) if record and needs_signatures(dataset) else None
     inventory = Inventory(list(zip(stores, feature_sets, strict=True)), signature_shards)
     jobs = _plan_within_free_space(dataset, index, inventory, is_own, stores, rank)
-    recorder = FileRecorder(dataset, index, cache_directory if record else None)
+    recorder = FileRecorder(dataset, index, cache_directory if record else None, [store.id for store in stores])
 
     finished_jobs = []
     if jobs:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..cache.manifest import ImageIndex
+from ..cache.indexing import ImageIndex
 from ..cache.shards import Shard, collect_keys
 from ..cache.store import Feature, Store
 from ..data.dataset import Dataset

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..cache.manifest import ImageIndex, update_manifest
+from ..cache.indexing import ImageIndex, update_manifest
 from ..data.dataset import Dataset
 from ..errors import UserError, format_items, format_parameter
 from ..images.decoding import contains_keys
@@ -21,7 +21,7 @@ class FileRecorder:
     Other ranks update the manifest too, so after its first save it writes only the rows that it has changed.
     """
 
-    def __init__(self, dataset: Dataset, index: ImageIndex, cache_directory: Path | None) -> None:
+    def __init__(self, dataset: Dataset, index: ImageIndex, cache_directory: Path | None, store_ids: list[str]) -> None:
         self._dataset = dataset
         self._index = index
         self._cache_directory = cache_directory
@@ -30,7 +30,7 @@ class FileRecorder:
         self._unsaved_rows: list[int] = []
         self._save_time = time.monotonic()
         if cache_directory:
-            update_manifest(cache_directory, dataset, index)
+            update_manifest(cache_directory, dataset, index, store_ids=store_ids)
 
     def record_files(self, rows: Sequence[int], files: Sequence[DecodedFile]) -> None:
         """Record the result of reading each row's file. The manifest is saved as often as shards are."""

@@ -1,7 +1,8 @@
 """What every head provides."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self
@@ -66,9 +67,9 @@ class Context:
     dtype: torch.dtype
     derived_directory: Path | None = None
     train_digest: str = ""
-    """Identifies the training images."""
+    """Identifies the training images and their labels."""
     head_id: str = ""
-    """Identifies the head's class and, for a user's head, its source code."""
+    """Identifies the head's class and inputs and, for a user's head, its files and settings."""
 
     @property
     def text(self) -> TextTower | None:
@@ -78,9 +79,9 @@ class Context:
     def memoize(self, key: object, compute: Callable[[], Tensors]) -> Tensors:
         """Return `compute()` on the device, kept beside the cached features under the JSON value `key`.
 
-        The store and the head's code are added to `key`, which must have every other input of the result.
+        The store, `train_digest` and `head_id` are added to `key`, which must have every other input of the result.
         """
-        tensors = Memo.create(self.derived_directory, [self.head_id, key]).load_or_compute(compute)
+        tensors = Memo.create(self.derived_directory, [self.head_id, self.train_digest, key]).load_or_compute(compute)
         return {name: tensor.to(self.device) for name, tensor in tensors.items()}
 
 
@@ -125,6 +126,11 @@ class Head(nn.Module):
     search_space: ClassVar[Mapping[str, object]] = {"lr": {"low": 1e-4, "high": 1e-2, "log": True}}
     """The default space of a sweep."""
 
+    data_files: ClassVar[Sequence[str]] = ()
+    """The files that a user's head reads with `get_data_path`, relative to its own file and written as literals. They
+    are frozen at launch, and are stored and digested with its code."""
+    _data_directory: ClassVar[Path | None] = None
+
     pooled_only: ClassVar[Mapping[str, object]] = {}
     """Settings that replace the defaults where the cache has only the pooled vector."""
     aspect_defaults: ClassVar[Mapping[str, object]] = {}
@@ -154,6 +160,13 @@ class Head(nn.Module):
             scoring_settings=cls.get_scoring_settings(),
             search_space=cls.search_space,
         )
+
+    @classmethod
+    def get_data_path(cls, name: str) -> Path:
+        """Return the path of the frozen copy of `name`, which must be among `data_files`."""
+        if name not in cls.data_files:
+            raise UserError(f"{cls.__name__} reads {name!r}, so add it to the `data_files` of the class.")
+        return (cls._data_directory or Path(inspect.getfile(cls)).parent) / name
 
     @classmethod
     def get_defaults(cls, values: Mapping[str, Any], backbone: BackboneSpec, train_count: int | None) -> dict[str, Any]:

@@ -178,8 +178,7 @@ class Best(Head):
         self._prompts = FixedPrompts(context, compose=True)
 
     def prepare(self, batches: Iterator[Batch]) -> None:
-        key = ["statistics", self.context.train_digest, list(self.reducers)]
-        for name, values in self.context.memoize(key, lambda: self._compute_statistics(batches)).items():
+        for name, values in self.context.memoize("statistics", lambda: self._compute_statistics(batches)).items():
             self.reducers.get_buffer(name).copy_(values)
 
     def _compute_statistics(self, batches: Iterator[Batch]) -> dict[str, Tensor]:

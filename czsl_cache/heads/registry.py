@@ -2,13 +2,15 @@
 
 import importlib
 import pkgutil
+from functools import cache
 from pathlib import Path
 
 from ..errors import UserError, create_unknown_name_error, format_parameter
+from ..storage.documents import compute_short_digest
 from .base import Head
 from .best import Best
 from .plugins.export import export_head_class
-from .plugins.loading import load_plugin_head, parse_head_file
+from .plugins.loading import HeadCode, parse_head_file
 
 DEFAULT_HEAD = "best"
 
@@ -23,11 +25,18 @@ def get_builtin_heads() -> dict[str, type[Head]]:
 def find_head(name: str, trusted: bool = True) -> type[Head]:
     """Return a built-in head, or the class in a user's file named as `FILE.py:CLASS`."""
     if head_file := parse_head_file(name):
-        return load_plugin_head(*head_file, trusted)
+        return HeadCode.read(*head_file).load_class(trusted)
     heads = get_builtin_heads()
     if name.lower() not in heads:
         raise create_unknown_name_error("head", name, [*heads, "FILE.py:CLASS"])
     return heads[name.lower()]
+
+
+@cache
+def compute_heads_digest() -> str:
+    """Return a digest of the source of the built-in heads."""
+    paths = sorted(Path(__file__).parent.glob("*.py"))
+    return compute_short_digest([path.read_text("utf-8") for path in paths])
 
 
 def list_probe_settings() -> list[dict[str, object]]:

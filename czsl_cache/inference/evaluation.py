@@ -106,7 +106,7 @@ def evaluate_runs(
         pair_scores = scoring_pass.score_open_world() if world == "open" else scoring_pass.score_closed_world()
         allowed = mask if world == "open" else None
         if scores:
-            sources: list[str | Path] = [run.directory, new.dataset.source] if new else [run.directory]
+            sources = [run.id, *new.keys.astype(str).tolist()] if new else [run.id]
             _export_scores(pair_scores, allowed, OutputFile(scores, "scores", sources, overwrite))
         metrics = _compute_pair_metrics(pair_scores, allowed, topk, calibration.bias)
         if tag_model:
@@ -161,7 +161,7 @@ def _fit_on_val(
 def _load_rows(data: str, split: str | None, folders: Folders) -> tuple[Dataset, np.ndarray]:
     """Return one split of `data`, or all its rows, and their content keys."""
     if split is None:
-        return load_readable_rows(data, folders)[:2]
+        return load_readable_rows(data, folders)
     dataset, keys = load_labelled_keys(data, folders)
     rows = dataset.get_all_rows(SPLITS.index(split))
     if not len(rows):

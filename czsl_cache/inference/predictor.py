@@ -23,7 +23,6 @@ from ..evaluation.scoring import get_block_size
 from ..heads import Features, Input
 from ..images.decoding import ImageReadError
 from ..runtime.logging import logger, track_progress
-from ..storage.tensors import compute_tensors_digest
 from ..tagging.novelty import pool_features
 from ..tagging.precision import UNREACHABLE
 from ..tagging.selection import TagSelector
@@ -52,7 +51,7 @@ class _RunReference(NamedTuple):
     device: torch.device
     cache_directory: Path
     trust_code: bool
-    weights_digest: str
+    model_digest: str
 
 
 @lru_cache(maxsize=2)
@@ -60,8 +59,8 @@ def _reload_session(reference: _RunReference) -> InferenceSession:
     """Cached, because a process pool unpickles the predictor for each task."""
     run = load_finished_runs(reference.directory)[0]
     session = InferenceSession(run, reference.device, reference.cache_directory, reference.trust_code)
-    if compute_tensors_digest(session.head.state_dict()) != reference.weights_digest:
-        raise UserError(f"The weights in {reference.directory} changed after the predictor was pickled.")
+    if session.compute_digest() != reference.model_digest:
+        raise UserError(f"The run in {reference.directory} changed after the predictor was loaded. Load it again.")
     return session
 
 
@@ -73,7 +72,7 @@ class Predictor:
 
     def __init__(self, run: Run, device: torch.device, cache_directory: Path, trust_code: bool = False) -> None:
         session = InferenceSession(run, device, cache_directory, trust_code)
-        digest = compute_tensors_digest(session.head.state_dict())
+        digest = session.compute_digest()
         self._reference = _RunReference(run.directory.resolve(), device, cache_directory.resolve(), trust_code, digest)
         self._loaded_session: InferenceSession | None = session
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..artifacts.loading import FinalModel, load_final_model, load_pair_features
+from ..artifacts.loading import FinalModel, load_final_model
 from ..artifacts.run import Run
 from ..backbones.base import Backbone
 from ..cache.cached_dataset import CachedDataset
@@ -22,6 +22,8 @@ from ..extraction.encoder import PixelEncoder
 from ..extraction.reproduction import is_import_reproducible
 from ..heads import Features, Input
 from ..images.views import get_patch_grids, unpack_images
+from ..storage.documents import compute_short_digest
+from ..storage.tensors import compute_tensors_digest
 from ..tagging.model import TagModel
 from ..tagging.tagger import Tagger
 from .candidates import Candidates
@@ -52,7 +54,7 @@ def _create_tagger(
 ) -> Tagger | NewWordTagger:
     head = model.head
     if head.pair_features is None and (key is None or head.vocabulary.size <= OPEN_WORLD_LIMIT):
-        load_pair_features(head, model.weights_path)
+        model.load_pair_features()
     if key is None:
         return Tagger(PairScorer(head, head.vocabulary.candidates()), tag_model, model.mask, bias)
     candidates = Candidates(list(key.attrs), list(key.objs), np.frombuffer(key.pairs, np.int64).copy(), key.new_counts)
@@ -83,6 +85,14 @@ class InferenceSession:
         self.inputs = self.head.inputs(self.head.settings)
         self._create_tagger = lru_cache(_MAX_TAGGERS)(partial(_create_tagger, self.model, self.tag_model))
         self._is_precision_verified = False
+
+    def compute_digest(self) -> str:
+        """Return a digest of all that determines the predictions. Some heads have no weights."""
+        tag_model = self.tag_model
+        fitted = [tag_model.weights, *tag_model.thresholds, *tag_model.bounds, *(tag_model.novelty or ())]
+        tensors = self.head.state_dict() | {f"tags/{index}": torch.tensor(array) for index, array in enumerate(fitted)}
+        column_names = [column.name for column in tag_model.columns]
+        return compute_short_digest([self.run.id, column_names, compute_tensors_digest(tensors)], 32)
 
     def get_tagger(self, candidates: Candidates | None, bias: float | None) -> Tagger | NewWordTagger:
         """Return the tagger of `candidates`, or of all feasible pairs. The most recently used taggers are kept."""

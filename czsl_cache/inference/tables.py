@@ -1,13 +1,8 @@
-"""Predictions as the rows of a table, and as a CSV file that is written incrementally."""
+"""Predictions as the rows of a table."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import zip_longest
-from pathlib import Path
 
-from ..runtime.logging import logger
-from ..storage.outputs import OutputFile
-from ..storage.tables import format_csv
 from .predictions import ImagePrediction, Tag
 
 PAIR_COLUMNS = ("image", "rank", "attr", "obj", "probability", "seen", "attr_probability", "obj_probability", "note")
@@ -100,41 +95,3 @@ class TerminalTable:
         for title in _TERMINAL_PAIR_COLUMNS:
             cells.append("\n".join(str(row[title]) for row in rows).rstrip())
         return [cells]
-
-
-@contextmanager
-def open_prediction_csv(output: OutputFile, table: PredictionTable) -> Iterator[Callable[[ImagePrediction], None]]:
-    """Yield a function that appends a result. `output` is replaced only if the block completes.
-
-    After an exception, the predictions so far are kept in a new file `NAME.partial.csv`, whose path is logged.
-    """
-    predicted_count = 0
-    with output.replace() as temporary_path:
-        try:
-            with temporary_path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-
-                def append_result(result: ImagePrediction) -> None:
-                    nonlocal predicted_count
-                    file.write(format_csv(table.format_rows(result)))
-                    if "error" not in result:
-                        predicted_count += 1
-
-                file.write(format_csv([table.header]))
-                yield append_result
-            output.check()  # The file may have been created or edited during a long job.
-        except BaseException:
-            if predicted_count:
-                path = temporary_path.rename(_allocate_partial_path(output.path))
-                logger.warning(
-                    f"{output.path} was not written. The {predicted_count:,} predicted images are in {path}."
-                )
-            raise
-
-
-def _allocate_partial_path(path: Path) -> Path:
-    candidate = path.with_stem(f"{path.stem}.partial")
-    number = 1
-    while candidate.exists():
-        number += 1
-        candidate = path.with_stem(f"{path.stem}.partial-{number}")
-    return candidate

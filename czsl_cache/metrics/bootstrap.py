@@ -1,23 +1,33 @@
-"""Bootstrap intervals for AUC."""
+"""Bootstrap intervals for AUC and for accuracy."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import numpy as np
 
 from .protocol import Margins
+
+MetricName = Literal["auc", "accuracy"]
 
 
 class Interval(TypedDict):
     """An estimate with its 95% percentile interval; None if AUC is undefined."""
 
     auc: float | None
+    accuracy: NotRequired[float]
+    """If present, it is the estimate."""
     low: float | None
     high: float | None
 
 
-def bootstrap_auc(recipes: Sequence[Sequence[Margins]], group_ids: np.ndarray, sample_count: int) -> np.ndarray:
-    """Return the mean AUC [samples, recipes] of each recipe over its seeds. All are scored on the same samples.
+def compute_metric(margins: Margins, metric: MetricName) -> float:
+    return margins.compute_auc() if metric == "auc" else margins.compute_accuracy()
+
+
+def bootstrap_metric(
+    recipes: Sequence[Sequence[Margins]], group_ids: np.ndarray, sample_count: int, metric: MetricName = "auc"
+) -> np.ndarray:
+    """Return the mean `metric` [samples, recipes] of each recipe over its seeds. All are scored on the same samples.
 
     `group_ids` has each image's group. Groups are drawn with replacement, stratified into seen and unseen. Each
     recipe's seeds are also drawn with replacement.
@@ -32,12 +42,14 @@ def bootstrap_auc(recipes: Sequence[Sequence[Margins]], group_ids: np.ndarray, s
         rows = np.repeat(np.arange(len(group_ids)), id_counts[group_ids])
         for column, seeds in enumerate(recipes):
             indices = rng.integers(len(seeds), size=len(seeds)).tolist()
-            draws[sample, column] = np.mean([seeds[index][rows].compute_auc() for index in indices])
+            draws[sample, column] = np.mean([compute_metric(seeds[index][rows], metric) for index in indices])
     return draws
 
 
-def compute_interval(estimate: float, draws: np.ndarray) -> Interval:
+def compute_interval(estimate: float, draws: np.ndarray, metric: MetricName = "auc") -> Interval:
     low, high = np.percentile(draws, [2.5, 97.5])
+    if metric == "accuracy":
+        return {"auc": None, "accuracy": estimate, "low": float(low), "high": float(high)}
     return {"auc": _to_optional_float(estimate), "low": _to_optional_float(low), "high": _to_optional_float(high)}
 
 

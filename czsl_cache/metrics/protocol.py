@@ -60,6 +60,10 @@ class Margins:
             biases = -biases
         return biases, *self.compute_accuracies(biases)
 
+    def compute_accuracy(self) -> float:
+        """Return the percentage of all images whose prediction is correct at bias 0."""
+        return 100 * float(np.mean((self.threshold < 0) == self.unseen))
+
     def compute_auc(self) -> float:
         """Return the area under the curve in percent; NaN without both seen and unseen images."""
         _, seen, unseen = self.compute_curve()

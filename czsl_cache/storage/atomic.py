@@ -19,13 +19,17 @@ def write_atomically(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         yield temporary
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
+        sync_file(temporary)
         temporary.replace(path)
     except OSError as error:
         raise RunError(f"Could not write {path}: {error.strerror}. Nothing stored earlier was changed.") from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def sync_file(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def write_file(path: Path, content: bytes | memoryview | str) -> None:

@@ -3,13 +3,13 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import UserError, format_parameter
-from .atomic import write_atomically, write_file
+from .atomic import sync_file, write_atomically, write_file
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class OutputFile:
     Attributes:
         path: The file.
         description: What the file holds, such as "predictions". Outputs with different descriptions never match.
-        sources: The inputs that determine the content. A `Path` stands for its resolved location.
+        sources: Identifiers of the inputs that determine the content.
         overwrite: Whether to replace any file.
         is_reproducible: Decides from the content when the file has no record.
     """
 
     path: Path
     description: str
-    sources: Collection[str | Path]
+    sources: Collection[str]
     overwrite: bool = False
     is_reproducible: Callable[[Path], bool] = lambda path: False
 
@@ -57,7 +57,7 @@ class OutputFile:
         record = self._read_record()
         if not record:
             return None if self.is_reproducible(self.path) else "there is no record that this command wrote it"
-        sources = record.get(_hash_file(self.path))
+        sources = record.get(hash_file(self.path))
         if sources is None:
             return "it was edited after it was written"
         if not self._hash_sources().issuperset(sources):
@@ -67,24 +67,26 @@ class OutputFile:
     @contextmanager
     def replace(self) -> Iterator[Path]:
         """Yield a temporary path for the new content, then `check` and atomically rename it to `path`."""
-        with write_atomically(self.path) as temporary_path:
+        with replace_outputs([self]) as (temporary_path,):
             yield temporary_path
-            digest = _hash_file(temporary_path)
-            previous_digest = _hash_file(self.path) if self.path.is_file() else None
-            if digest != previous_digest:
-                self.check()
-            # The previous content stays in the record, in case the process is killed before the rename.
-            record = {key: sources for key, sources in self._read_record().items() if key == previous_digest}
-            record[digest] = sorted(self._hash_sources())
-            write_file(self._record_path, json.dumps(record))
+
+    def record_content(self, temporary_path: Path) -> None:
+        """`check`, unless the file at `temporary_path` is identical, then record it as the next content."""
+        digest = hash_file(temporary_path)
+        previous_digest = hash_file(self.path) if self.path.is_file() else None
+        if digest != previous_digest:
+            self.check()
+        # The previous content stays in the record, in case the process is killed before the rename.
+        record = {key: sources for key, sources in self._read_record().items() if key == previous_digest}
+        record[digest] = sorted(self._hash_sources())
+        write_file(self._record_path, json.dumps(record))
 
     def write(self, content: str | bytes) -> None:
         with self.replace() as temporary_path:
             temporary_path.write_bytes(content.encode() if isinstance(content, str) else content)
 
     def _hash_sources(self) -> set[str]:
-        names = (source.resolve() if isinstance(source, Path) else source for source in self.sources)
-        return {hashlib.sha256(os.fsencode(name)).hexdigest()[:16] for name in (self.description, *names)}
+        return {hashlib.sha256(os.fsencode(name)).hexdigest()[:16] for name in (self.description, *self.sources)}
 
     def _read_record(self) -> dict[str, list[str]]:
         """Return the source digests by content digest; empty if the record is absent or damaged."""
@@ -94,6 +96,24 @@ class OutputFile:
             return {}
 
 
-def _hash_file(path: Path) -> str:
+@contextmanager
+def replace_outputs(outputs: Sequence[OutputFile]) -> Iterator[list[Path]]:
+    """Yield a temporary path for each of `outputs`, which are useless without the last one, then rename them.
+
+    The last is deleted before any is renamed, and is renamed last. So an interruption never mixes old and new files.
+    """
+    with ExitStack() as stack:
+        temporary_paths = [stack.enter_context(write_atomically(output.path)) for output in reversed(outputs)]
+        temporary_paths.reverse()
+        yield temporary_paths
+        for output, temporary_path in zip(outputs, temporary_paths, strict=True):
+            output.record_content(temporary_path)
+        if len(outputs) > 1:
+            for temporary_path in temporary_paths:  # It is slow, and a full disk may fail it.
+                sync_file(temporary_path)
+            outputs[-1].path.unlink(missing_ok=True)
+
+
+def hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,7 +1,9 @@
-"""Names that contain or become paths."""
+"""Names that contain or become paths, and the versions of files."""
 
 import os
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
 _MAX_SLUG_LENGTH = 60
 
@@ -22,3 +24,12 @@ def make_paths_absolute(backbone_name: str) -> str:
 def slugify(name: str) -> str:
     """Return `name` in a form that is valid as part of a file name."""
     return re.sub(r"[^\w.]+", "-", name).strip("-.").lower()[:_MAX_SLUG_LENGTH]
+
+
+FileVersions = tuple[tuple[Path, int, int, int], ...]
+
+
+def read_file_versions(paths: Iterable[Path]) -> FileVersions:
+    """Return a value that changes when any of the files at `paths` is created, modified, replaced or deleted."""
+    statuses = {path.absolute(): path.stat() for path in paths if path.exists()}
+    return tuple((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in statuses.items())

@@ -7,12 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..artifacts.records import Calibration
-from ..artifacts.run import Run
+from ..artifacts.run import TAG_MODEL_FILE, Run
 from ..data.schema import ColumnSchema
 from ..errors import DamagedFileError, UserError
 from ..storage.arrays import read_arrays, write_arrays
-
-TAG_MODEL_FILE = "tags.npz"
 
 
 class NoveltyModel(NamedTuple):

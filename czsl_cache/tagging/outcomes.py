@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..artifacts.run import Run
+from ..artifacts.run import TAG_OUTCOMES_FILE, Run
 from ..storage.arrays import read_arrays, write_arrays
 from .metrics import ColumnCounter
-
-TAG_OUTCOMES_FILE = "tag-outcomes.npz"
 
 
 class ColumnOutcomes(NamedTuple):

@@ -15,7 +15,7 @@ from ..data.dataset import TRAIN
 from ..errors import UserError, format_items
 from ..extraction.pipeline import extract_features
 from ..heads import Features, Head
-from ..images.decoding import ImageReadError, map_images
+from ..images.decoding import ImageReadError, compute_content_key, map_images
 from .sources import FeatureSource
 
 _CPU_CHUNK_SIZE = 32
@@ -50,11 +50,14 @@ class FinetuneSource(FeatureSource):
     def load_inputs(self, rows: np.ndarray, view_seeds: np.ndarray | None = None) -> Features:
         preprocess = self._backbone.preprocess
         names = self.cached.dataset.images[rows]
+        keys = self.cached.keys[rows]
         views = ["crop"] * len(rows) if view_seeds is None else [f"aug{seed}" for seed in view_seeds]
 
         def load_view(index: int) -> np.ndarray:
-            image = preprocess.decode_image(self._reader.read_bytes(names[index]))
-            return preprocess.render_view(image, views[index])
+            content = self._reader.read_bytes(names[index])
+            if compute_content_key(content) != keys[index].decode():
+                raise ImageReadError("changed since training started")
+            return preprocess.render_view(preprocess.decode_image(content), views[index])
 
         pixels = []
         for name, result in zip(names, map_images(load_view, range(len(rows))), strict=True):

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..artifacts.loading import build_head, load_weights
+from ..artifacts.loading import build_head, compute_train_digest, load_weights
 from ..artifacts.run import WEIGHTS_FILE, load_finished_runs
 from ..cache.cached_dataset import CachedDataset
-from ..data.dataset import TRAIN, Dataset
+from ..data.dataset import Dataset
 from ..errors import UserError
 from ..heads import Head
 from ..runtime.device import retain_freed_memory
@@ -30,7 +30,7 @@ def create_model(
         cached.store,
         cached.get_text_tower,
         cached.device,
-        cached.keys[dataset.split == TRAIN],
+        compute_train_digest(dataset, cached.keys),
     )
     if isinstance(settings, FinetuneSettings) and settings.start_from:
         _load_initial_weights(head, settings.start_from)

@@ -11,7 +11,7 @@ from ..backbones.spec import BackboneSpec
 from ..cache.store import Feature
 from ..errors import UserError, create_unknown_name_error
 from ..heads import Head
-from ..heads.registry import find_head, get_builtin_heads
+from ..heads.registry import get_builtin_heads
 from ..images.views import VIEW_PATTERN
 from ..settings import Settings
 
@@ -47,7 +47,7 @@ def find_incompatibility(head_class: type[Head], settings: Settings, backbone: B
 def get_default_backbones(needs: Sequence[str]) -> list[str]:
     """Return the default backbone of each head or recipe file among `needs`."""
     recipes = [_read_recipe(need) for need in needs if not _is_feature_list(need)]
-    return [recipe.backbone or find_head(recipe.head).get_spec().backbone for recipe in recipes] or [
+    return [recipe.backbone or recipe.load_head().get_spec().backbone for recipe in recipes] or [
         "clip-vit-l14",
         "resnet18",
     ]
@@ -90,6 +90,6 @@ def _resolve_need(backbone: Backbone, need: str) -> set[Feature] | str:
         missing = find_missing_feature(features, backbone.spec)
         return f"needs {missing}" if missing else features
     recipe = _read_recipe(need)
-    head_class = find_head(recipe.head)
+    head_class = recipe.load_head()
     settings = resolve_settings(head_class, recipe.settings, backbone.spec)
     return find_incompatibility(head_class, settings, backbone.spec) or head_class.features(settings)

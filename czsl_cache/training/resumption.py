@@ -1,59 +1,67 @@
-"""Finding an unfinished run to resume on its own split and defaults, which a new run might not get.
+"""Finding a run of an earlier release, to resume it on its own split and defaults, which a new run might not get.
 
-That applies to a run of format 1, and to one whose recorded split has left the cache. No migration can serve them,
-since another split or other settings would change the result.
+No migration can serve such a run, since another split or other settings would change its result.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ..artifacts.recipe import Recipe
 from ..artifacts.run import LABELS_FILE, Run, find_runs
+from ..artifacts.run_directory import define_run, list_changed_parts
 from ..cache.cached_dataset import CachedDataset
-from ..cache.manifest import list_cached_images
+from ..cache.labelled import load_cached_dataset
 from ..data.dataset import TRAIN, UNSPLIT, VAL, Dataset
-from ..data.loading import load_dataset
-from ..heads.plugins.loading import identify_head
-from ..heads.registry import find_head
-from ..storage.documents import compute_short_digest
+from ..directories import Folders
 from .requirements import resolve_settings
+from .selection import count_train_images
 
 
-def find_unfinished_run(
+def find_earlier_run(
     recipe: Recipe, cached: CachedDataset, directories: Sequence[Path]
 ) -> tuple[Recipe, CachedDataset, Path] | None:
-    """Return the recipe, data and directory that resume the latest matching unfinished run in `directories`.
+    """Return the recipe, data and directory that resume the latest such run in `directories`.
 
-    A run matches if it has the recipe's head, seeds, store and settings without the small-data defaults, and the
-    images and labels that the label file has now. It keeps the split that was generated when it started.
+    It must have the recipe's head, seeds, store and settings, with or without the small-data defaults, and the
+    images and labels that the label file has now.
     """
-    settings = resolve_settings(find_head(recipe.head), recipe.settings, cached.store.spec).model_dump()
-    definition = {"head": identify_head(recipe.head), "settings": settings, "cache": cached.store.id}
-    digests = {part: compute_short_digest(value) for part, value in definition.items()}
+    head_class = recipe.load_head()
     seeds = recipe.seeds or [0]
     for run in sorted(find_runs(directories), key=lambda run: run.record.started, reverse=True):
         is_one_of_several = run.directory.name == f"seed-{run.record.seed}" and run.directory not in directories
-        if (
-            not run.is_finished
-            and digests.items() <= run.record.definition.items()
-            and run.record.seed in seeds
-            and is_one_of_several == (len(seeds) > 1)
-            and _has_current_labels(run, cached)
-        ):
-            stored = replace(cached, dataset=run.labels.dataset, keys=run.labels.keys, _tables={})
-            return recipe.with_settings(settings), stored, run.directory.parent if is_one_of_several else run.directory
+        if not is_from_earlier_release(run) or run.record.seed not in seeds or is_one_of_several != (len(seeds) > 1):
+            continue
+
+        stored = with_stored_labels(cached, run)
+        for train_count in (count_train_images(stored.dataset, head_class), None):
+            settings = resolve_settings(head_class, recipe.settings, cached.store.spec, train_count)
+            if not list_changed_parts(run, define_run(recipe, settings, stored)) and has_current_labels(run, cached):
+                directory = run.directory.parent if is_one_of_several else run.directory
+                return recipe.with_settings(settings.model_dump()), stored, directory
     return None
 
 
-def _has_current_labels(run: Run, cached: CachedDataset) -> bool:
+def is_from_earlier_release(run: Run) -> bool:
+    return "split_policy" not in run.record.data and (run.directory / LABELS_FILE).exists()
+
+
+def with_stored_labels(cached: CachedDataset, run: Run) -> CachedDataset:
+    """Return `cached` with the rows and the split of `run`."""
+    stored, keys = run.labels
+    current = cached.dataset
+    dataset = replace(stored, source=current.source, roots=current.roots, split_policy=current.split_policy)
+    return replace(cached, dataset=dataset, keys=keys, _tables={})
+
+
+def has_current_labels(run: Run, cached: CachedDataset) -> bool:
+    """Return whether `run` has the images and the labels that the label file of `cached` has now."""
     label_path = cached.dataset.label_path
-    if label_path is None or not (run.directory / LABELS_FILE).exists():
+    if label_path is None:
         return False
-    table = load_dataset(label_path, label_path.parent, partial(list_cached_images, cached.cache_directory))
+    table = load_cached_dataset(label_path, Folders(cache=cached.cache_directory))
     stored, keys = run.labels
     is_stored = np.isin(table.images.astype(str), stored.images.astype(str))  # False for skipped images.
     return bool(np.isin(cached.keys, keys).all() and _is_completion(stored, table.select_rows(is_stored)))

@@ -9,15 +9,14 @@ from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues
 from ..artifacts.run_directory import compute_labels_digest
 from ..backbones.registry import canonicalize_name, get_short_names, load_backbone
-from ..cache.cached_dataset import CachedDataset, format_extraction_hint
+from ..cache.cached_dataset import CachedDataset, format_extraction_hint, list_dataset_stores
 from ..cache.labelled import load_labelled_keys
 from ..cache.manifest import list_manifest_paths, read_summary
-from ..cache.store import Store, list_stores
+from ..cache.store import Store
 from ..data.dataset import SPLITS, TRAIN, VAL, Dataset
 from ..directories import Folders
 from ..errors import NotCachedError, UserError, format_call, format_items, format_parameter
 from ..heads import Head
-from ..heads.registry import find_head
 from ..settings import Settings
 from .requirements import find_incompatibility, resolve_settings
 
@@ -42,7 +41,7 @@ def resolve_cached_settings(cached: CachedDataset, head_class: type[Head], value
 
 def open_cached_dataset(recipe: Recipe, folders: Folders, device: torch.device) -> CachedDataset:
     """Return the recipe's data set joined to its store. Raise `UserError` unless exactly one choice fits."""
-    head_class = find_head(recipe.head)
+    head_class = recipe.load_head()
     head_class.Settings.check(recipe.settings)
     manifests = map(read_summary, list_manifest_paths(folders.cache))
     sources = [recipe.data] if recipe.data else sorted({s for m in manifests for s in m["sets"]}, key=len)
@@ -78,7 +77,7 @@ def select_store(
         store = Store.create_for_backbone(folders.cache, load_backbone(recipe.backbone or name))
         return CachedDataset(dataset, keys, store, device)
 
-    stores = [store for store in list_stores(folders.cache) if recipe.store in (None, store.id)]
+    stores = [store for store in list_dataset_stores(folders.cache, dataset) if recipe.store in (None, store.id)]
     if recipe.store and not stores:
         raise NotCachedError(
             f"{folders.cache} lacks the store {recipe.store} of {name}, which the recipe names. Extract or import "

@@ -14,6 +14,7 @@ from ..artifacts.run import (
     CHECKPOINT_FILE,
     RECORD_FILE,
     REFIT_FILE,
+    TENSORBOARD_DIRECTORY,
     WEIGHTS_FILE,
     Run,
     find_seed_runs,
@@ -22,6 +23,7 @@ from ..artifacts.run_directory import (
     allocate_run_directory,
     check_definition,
     define_run,
+    discard_unstarted_runs,
     lock_run_directory,
     open_run,
     save_inputs,
@@ -33,7 +35,6 @@ from ..errors import UserError, format_parameter
 from ..evaluation.scoring import compute_head_metrics, create_feature_loader
 from ..extraction.reproduction import is_import_reproducible
 from ..heads import Head
-from ..heads.registry import find_head
 from ..metrics.protocol import get_objective
 from ..runtime.device import get_device_name, get_dtype_name
 from ..runtime.logging import logger
@@ -46,7 +47,7 @@ from ..tagging.novelty import fit_novelty_model
 from ..tagging.outcomes import save_tag_outcomes
 from .loop import State, find_best_epoch, fit_model, refit_model
 from .models import create_model
-from .resumption import find_unfinished_run
+from .resumption import find_earlier_run
 from .selection import resolve_cached_settings
 from .sources import Model
 
@@ -76,10 +77,10 @@ def train_recipe(
     """Train each seed of `recipe`. Several seeds get `seed-N` subdirectories, and the result is their mean."""
     name = slugify(f"{cached.dataset.name} {recipe.head.rpartition(':')[2]} {cached.store.name}")
     directories = [out] if out else list(runs_directory.glob(f"{name}-*"))
-    unfinished = find_unfinished_run(recipe, cached, directories) if options.resume else None
-    if unfinished:
-        recipe, cached, out = unfinished
-    settings = resolve_cached_settings(cached, find_head(recipe.head), recipe.settings)
+    earlier = find_earlier_run(recipe, cached, directories) if options.resume else None
+    if earlier:
+        recipe, cached, out = earlier
+    settings = resolve_cached_settings(cached, recipe.load_head(), recipe.settings)
     seeds = recipe.seeds or [0]
     _check_request(cached.dataset, settings, seeds, options)
 
@@ -87,6 +88,7 @@ def train_recipe(
     if out is None:
         name += f"-{compute_short_digest([definition, seeds])[:6]}"
         out = allocate_run_directory(runs_directory, name, options.resume)
+    discard_unstarted_runs(out)
     if len(seeds) == 1:
         return _train_run(recipe, settings, cached, seeds[0], out, options)
     if (out / RECORD_FILE).exists():
@@ -165,6 +167,10 @@ def _train_run(
             val=metrics["val"],
             test=metrics.get("test"),
         )
+        if dataset.split_origin:
+            run.record.result["split_policy"] = dataset.split_origin
+        if dataset.leak_counts:
+            run.record.result["leaked_images"] = dataset.leak_counts
         if not dataset.published:
             tags = {split: measurement.metrics for split, measurement in assessment.tags.items()}
             run.record.result["tags"] = {"val": tags["val"], "test": tags.get("test")}
@@ -181,7 +187,7 @@ def _train_head(
     store_name = f"{cached.store.name} (imported)" if cached.store.is_imported else cached.store.name
     logger.info(f"Training {recipe.head} on {dataset.name} with {store_name}, seed {seed}, in {run.directory}")
     save_inputs(run, recipe, settings, cached)
-    model = create_model(find_head(recipe.head), settings, cached, dataset, seed)
+    model = create_model(recipe.load_head(), settings, cached, dataset, seed)
 
     if seed in options.trained:
         run.record.epochs, state = options.trained[seed]
@@ -241,4 +247,4 @@ def _create_summary_writer(run_directory: Path) -> Any:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError as error:
         raise UserError(f"{format_parameter('tensorboard')} needs TensorBoard: pip install tensorboard") from error
-    return SummaryWriter(run_directory / "tensorboard")
+    return SummaryWriter(run_directory / TENSORBOARD_DIRECTORY)

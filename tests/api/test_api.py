@@ -127,7 +127,7 @@ def test_check_data_returns_problems_and_escapes_them_in_html(cli, dataset_copy)
     result = czsl_cache.check_data(dataset_copy)
     assert result == cli.run_json("data", "check", dataset_copy, status=2)
     assert [problem["kind"] for problem in result["problems"] if problem["stops_training"]] == ["missing"]
-    assert parse_html_rows(result)[1:] == [["train", "48", "8"], ["val", "24", "10"], ["test", "24", "10"]]
+    assert parse_html_rows(result)[1:4] == [["train", "48", "8"], ["val", "24", "10"], ["test", "24", "10"]]
     assert "<img" not in result._repr_html_() and "&lt;img src=x" in result._repr_html_()
 
 

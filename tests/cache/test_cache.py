@@ -20,7 +20,7 @@ from PIL import Image
 
 import czsl_cache
 from czsl_cache import Folders
-from czsl_cache.cache import manifest, reader
+from czsl_cache.cache import indexing, manifest, reader
 from czsl_cache.cache.store import Feature, list_stores
 from czsl_cache.data.loading import load_dataset
 from czsl_cache.images.decoding import compute_content_key
@@ -196,12 +196,13 @@ def test_a_summary_is_the_manifest_without_its_images(tmp_path):
     names = ["images", "skipped", ', "images": {', '}, "skipped": {']
     for source in ('/a, "images', '/a, "skipped'):
         dataset = create_pair_dataset("images", source, (tmp_path,), [(name, "a", "o") for name in names])
-        image_index = manifest.ImageIndex(
-            np.zeros(4, "S32"), [None] * 4, [""] * 4, dict(zip(names, names, strict=True))
+        image_index = indexing.ImageIndex(
+            np.zeros(4, "S32"), [None] * 4, ["1 2 3"] * 4, dict(zip(names, names, strict=True))
         )
-        manifest.update_manifest(tmp_path, dataset, image_index)
-        document = manifest.read_manifest(path := manifest.get_manifest_path(tmp_path, dataset))
+        indexing.update_manifest(tmp_path, dataset, image_index)
+        document = manifest.read_manifest(path := manifest.get_directory_manifest_path(tmp_path, dataset))
         assert list(document.pop("images")) == names
+        assert (document.pop("absent"), document.pop("labels")) == ([], {})
         assert manifest.read_summary(path) == document
 
 
@@ -242,8 +243,10 @@ def test_corrected_import_replaces_wrong_rows(cli, dataset_copy, folders, wrong_
     incorrect_features = np.where(np.arange(96)[:, None] % 4, expected, wrong_value)
     if has_shared_keys:
         keys = np.array([compute_content_key(row.tobytes()) for row in incorrect_features], "S32")
-        image_index = manifest.ImageIndex(keys, [None] * 96, [""] * 96, {})
-        manifest.update_manifest(folders.cache, load_dataset(dataset_copy, folders.data), image_index)
+        dataset = load_dataset(dataset_copy, folders.data)
+        with manifest.edit_manifest(manifest.get_directory_manifest_path(folders.cache, dataset)) as document:
+            manifest.register_source(document, dataset)
+            document["images"] = {name: (key.decode(), "") for name, key in zip(dataset.images, keys, strict=True)}
     else:
         import_embeddings(cli, dataset_copy / "labels.csv", incorrect_features)
     import_embeddings(cli, dataset_copy / "labels.csv", expected)
@@ -256,7 +259,7 @@ def test_removing_a_subset_keeps_what_other_label_files_need(cli, dataset_copy):
     expected = np.random.default_rng(0).normal(size=(96, 8)).astype(np.float16)
     import_embeddings(cli, dataset_copy / "labels.csv", expected)
     subset = write_rows(dataset_copy / "subset.csv", rows[:3])
-    assert "labels.csv" in cli.get_refusal("cache", "remove", "--data", subset)
+    assert "own-subset alone" in cli.get_refusal("cache", "remove", "--data", subset)
     write_rows(subset, [*rows[:3], rows[3] | {"image": "extra.png"}])
     import_embeddings(cli, subset, np.vstack([expected[:3], np.ones(8)]))
     cli("cache", "remove", "--data", subset)
@@ -273,14 +276,14 @@ def test_tiff_with_an_unversioned_fingerprint_is_hashed_again(tmp_path):
     dataset = create_pair_dataset("tiff", "", (tmp_path,), [("a.TIF", "a", "o")])
     status = path.stat()
     fingerprint = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    manifest.update_manifest(
-        tmp_path, dataset, manifest.ImageIndex(np.array([b"0" * 32]), [str(path)], [fingerprint], {})
+    indexing.update_manifest(
+        tmp_path, dataset, indexing.ImageIndex(np.array([b"0" * 32]), [str(path)], [fingerprint], {})
     )
-    assert manifest.index_images(tmp_path, dataset).keys[0].decode() == compute_content_key(path.read_bytes())
+    assert indexing.index_images(tmp_path, dataset).keys[0].decode() == compute_content_key(path.read_bytes())
 
 
-@pytest.mark.parametrize("pattern", ["signatures/*.h5", "splits/*.npz"])
-def test_signatures_and_split_records_are_verified_and_removed(cli, extract, dataset_copy, folders, pattern):
+def test_signatures_are_verified_and_removed(cli, extract, dataset_copy, folders):
+    pattern = "signatures/*.h5"
     write_rows(dataset_copy / "labels.csv", [row | {"set": ""} for row in read_rows(dataset_copy / "labels.csv")])
     cli(*extract)
     expected = cli.run_json("train", "--head", "zeroshot")["test"]

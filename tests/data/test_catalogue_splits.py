@@ -11,7 +11,6 @@ from helpers import read_rows, write_rows
 
 import czsl_cache
 from czsl_cache.artifacts.run import Run
-from czsl_cache.cache.assignments import make_stable_split
 from czsl_cache.cache.labelled import load_labelled_keys
 from czsl_cache.data.columns import Column
 from czsl_cache.data.dataset import TEST, TRAIN, UNSPLIT, VAL, Dataset
@@ -56,9 +55,7 @@ def test_val_and_test_represent_the_catalogue(seed):
         pairs = dataset.pair[dataset.get_all_rows(split)]
         assert 0.07 < len(pairs) / len(dataset) < 0.15
         assert np.mean(pairs == UNKNOWN) == pytest.approx(np.mean(dataset.pair == UNKNOWN), abs=0.1)
-        is_unseen = (pairs != UNKNOWN) & ~np.isin(pairs, dataset.vocabulary.seen)
-        assert 0 < is_unseen.mean() < 0.25
-        assert not np.isin(pairs[is_unseen], get_contained_pairs(dataset)[dataset.split == TRAIN]).all()
+        assert np.isin(pairs, [*dataset.vocabulary.seen, UNKNOWN]).all()
 
 
 def test_folds_of_a_catalogue_are_learnable_and_omit_test():
@@ -71,15 +68,13 @@ def test_folds_of_a_catalogue_are_learnable_and_omit_test():
         assert_learnable_and_grouped(fold)
 
 
-def test_rows_keep_their_splits_when_rows_are_added_and_cells_are_cleared(tmp_path):
-    def split_rows(dataset):
-        return make_stable_split(tmp_path, dataset, dataset.images.astype("S32"), 0).split
-
-    dataset = create_catalogue(0)
-    initial_split = split_rows(dataset.select_rows(np.arange(2400)))
-    blank_column = replace(dataset.columns[2], targets=np.full_like(dataset.columns[2].targets, UNKNOWN))
-    for extended_split in (dataset, replace(dataset, columns=(*dataset.columns[:2], blank_column))):
-        assert (split_rows(extended_split)[:2400] == initial_split).all()
+def test_a_held_out_pair_is_in_no_training_cell():
+    dataset = replace(create_catalogue(0), split_policy="compositional")
+    dataset = complete_split(dataset, group_rows(dataset.groups))
+    assert_learnable_and_grouped(dataset)
+    for split in (VAL, TEST):
+        unseen = np.setdiff1d(dataset.get_pairs(split), dataset.vocabulary.seen)
+        assert not np.isin(unseen, get_contained_pairs(dataset)[dataset.split == TRAIN]).all()
 
 
 @pytest.fixture

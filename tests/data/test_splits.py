@@ -1,4 +1,4 @@
-"""Generated splits and folds: no leaks between splits, and stable assignments."""
+"""Generated splits and folds: no leaks between splits."""
 
 import io
 import shutil
@@ -128,10 +128,6 @@ def get_image_splits(dataset):
     return dict(zip(dataset.images, dataset.split.tolist(), strict=True))
 
 
-def get_held_out_pairs(dataset):
-    return {dataset.vocabulary.names(pair) for pair in np.setdiff1d(dataset.pair, dataset.vocabulary.seen)}
-
-
 def assert_in_the_same_split(dataset, units):
     assignments = {(unit, split) for unit, split in zip(units, dataset.split, strict=True) if split != UNSPLIT}
     assert len(assignments) == len(dict(assignments))
@@ -223,13 +219,8 @@ def test_signatures_distinguish_colours_and_small_or_pale_objects():
     assert len(set(cluster_signatures(np.stack(signatures)))) == len(signatures)
 
 
-def test_check_lists_near_duplicates_and_encoding_and_training_needs_no_signatures(
-    cli, dataset_copy, tiny_backbone, folders
-):
+def test_check_lists_near_duplicates_and_the_encoding(cli, dataset_copy):
     Image.open(dataset_copy / "images/010.png").resize((128, 112)).save(dataset_copy / "images/017.png")
-    cli("extract", "--data", dataset_copy, "--backbone", tiny_backbone, "--for", "zeroshot")
-    cli("train", "--head", "zeroshot")
-    assert not (folders.cache / "signatures").exists()
     (dataset_copy / "labels.csv").write_text((dataset_copy / "labels.csv").read_text(), "utf-16")
     report = cli.run_json("data", "check", dataset_copy)
     assert [(problem["kind"], problem["items"]) for problem in report["problems"]] == [
@@ -266,13 +257,14 @@ def test_copies_in_given_splits_are_omitted_from_the_metrics(cli, dataset_copy, 
     assert "Leaving 3 images out of the metrics: 1 in val" in message and "2 in test" in message
 
 
-@pytest.mark.parametrize("name, expected_count", [("ut-zap50k", 96), ("shop", 95)])
-def test_benchmark_keeps_its_split_and_zappos_is_grouped_by_product(folders, dataset_copy, name, expected_count):
+@pytest.mark.parametrize("name", ["ut-zap50k", "vaw-czsl"])
+def test_the_fields_layout_keeps_its_split_and_zappos_is_grouped_whatever_its_name(folders, dataset_copy, name):
     import torch
 
     rows = [row | {"attr": row["attr"].replace(" ", ".")} for row in read_rows(dataset_copy / "labels.csv")]
     shutil.copy(dataset_copy / "images/010.png", dataset_copy / "images/017.png")
     for row in rows:
+        row["obj"] = {"circle": "Boots.Ankle", "star": "Shoes.Flats", "square": "Sandals"}[row["obj"]]
         stem = Path(row["image"]).stem
         row["image"] = (
             (dataset_copy / row["image"]).rename(dataset_copy / f"images/{stem[:2]}{int(stem[2]) // 2}.{stem}.png").name
@@ -283,10 +275,9 @@ def test_benchmark_keeps_its_split_and_zappos_is_grouped_by_product(folders, dat
         (dataset_copy / PAIR_LIST_DIRECTORY / f"{split}_pairs.txt").write_text("".join(pairs))
     torch.save(rows, dataset_copy / METADATA_FILE)
     dataset, keys = load_labelled_keys(str(dataset_copy.rename(dataset_copy.with_name(name))), folders)
-    assert len(dataset) == expected_count
-    if name == "ut-zap50k":
-        for fold in make_grouped_folds(dataset, keys, folders.cache, 3):
-            assert_in_the_same_split(fold, [image.partition(".")[0] for image in dataset.images])
+    assert (np.bincount(dataset.split).tolist(), dataset.split_origin) == ([48, 24, 24], "published")
+    for fold in make_grouped_folds(dataset, keys, folders.cache, 3):
+        assert_in_the_same_split(fold, [image.partition(".")[0] for image in dataset.images])
 
 
 @given(st.integers(0, 10**6))
@@ -299,44 +290,6 @@ def test_split_and_folds_do_not_depend_on_row_order(seed):
     assert list(map(get_image_splits, make_folds(first, units, 3))) == list(
         map(get_image_splits, make_folds(second, units[order], 3))
     )
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("row_count, group_size", [(100, 1), (600, 4), (3000, 1)])
-def test_images_keep_their_split_when_rows_are_added_removed_or_reordered(cli, seed, row_count, group_size):
-    rows = create_rows(round(1.07 * row_count), seed, group_size)
-    for index in range(row_count, len(rows), 4):
-        rows[index] |= {"attr": f"new{index % 3}"}
-    first, _ = import_rows(cli, rows[:row_count])
-    shuffled = [rows[index] for index in np.random.default_rng(seed).permutation(len(rows))]
-    for edited_rows in (shuffled, shuffled[len(rows) // 15 :], rows):
-        dataset, _ = import_rows(cli, edited_rows)
-        assert len(dataset) == len(edited_rows)
-        before = get_image_splits(first)
-        after = get_image_splits(dataset)
-        assert sum(after.get(name, split) != split for name, split in before.items()) <= row_count // 100
-        assert not get_held_out_pairs(first) & set(map(dataset.vocabulary.names, dataset.vocabulary.seen))
-        assert_compositional(dataset, group_rows(dataset.images if group_size == 1 else dataset.groups), (VAL, TEST))
-
-
-def test_new_row_of_a_held_out_pair_in_a_training_group_is_omitted(cli, capsys):
-    rows = create_rows(600, group_size=4)
-    first, _ = import_rows(cli, rows)
-    attr, obj = min(get_held_out_pairs(first))
-    added = rows[first.get_rows(TRAIN)[0]] | {"image": "added.jpg", "attr": attr, "obj": obj}
-    assert get_image_splits(import_rows(cli, [*rows, added])[0]) == get_image_splits(first)
-    assert "Leaving out 1 image of held-out pairs" in capsys.readouterr().err
-
-
-def test_recorded_split_applies_to_a_moved_table_and_to_data_split(cli, folders):
-    rows = create_rows(300)
-    first, _ = import_rows(cli, rows[:200])
-    second, _ = import_rows(cli, rows)
-    assert get_image_splits(first).items() <= get_image_splits(second).items()
-    shutil.move("shop", "moved")
-    assert get_image_splits(load_labelled_keys("moved", folders)[0]) == get_image_splits(second)
-    cli("data", "split", "moved/labels.csv", "--out", "moved/split.csv")
-    assert [row["set"] for row in read_rows("moved/split.csv")] == [SPLITS[split] for split in second.split]
 
 
 def test_data_split_replaces_only_identical_content(cli):

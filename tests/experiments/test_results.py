@@ -8,7 +8,7 @@ import pytest
 from helpers import FAST_SETTINGS, format_set_options, read_rows, write_rows
 
 from czsl_cache.experiments.report.effects import compute_effect_sizes
-from czsl_cache.metrics.bootstrap import bootstrap_auc
+from czsl_cache.metrics.bootstrap import bootstrap_metric
 from czsl_cache.metrics.outcomes import OutcomeCollector, collect_outcomes
 from czsl_cache.metrics.protocol import Margins
 
@@ -49,7 +49,7 @@ def test_intervals_have_the_sampling_deviation_and_pairing_narrows_them():
     expected_sd = np.std([simulate_margins(rng, 800).compute_auc() for _ in range(200)])
     noise = rng.normal(size=(800, 8))
     correlated_runs = [[simulate_margins(rng, 800, noise + 0.1 * rng.normal(size=noise.shape))] for _ in range(2)]
-    draws = bootstrap_auc(correlated_runs, units, 300)
+    draws = bootstrap_metric(correlated_runs, units, 300)
     assert draws[:, 0].std() == pytest.approx(expected_sd, rel=0.2)
     assert (draws[:, 1] - draws[:, 0]).std() < expected_sd / 2
 

@@ -11,7 +11,7 @@ import optuna
 import pytest
 from helpers import FAST_SETTINGS, format_set_options, join_process, start_process, wait_until
 
-from czsl_cache.experiments import sweep as sweep_module
+from czsl_cache.experiments import plan
 from czsl_cache.experiments import trials as trial_module
 from czsl_cache.heads.registry import get_builtin_heads
 from czsl_cache.training.step import TrainStep
@@ -155,10 +155,10 @@ def test_the_best_recipe_names_its_store(cached_cli, sweep):
 
 def test_different_folds_create_a_new_study(cached_cli, sweep, monkeypatch):
     arguments = [*sweep, "--head", "csp", "--folds", 2, "--trials", 1]
-    make_folds = sweep_module.make_grouped_folds
+    make_folds = plan.make_grouped_folds
     study = cached_cli.run_json(*arguments)["study"]
     assert cached_cli.run_json(*arguments)["study"] == study
-    monkeypatch.setattr(sweep_module, "make_grouped_folds", lambda *values: make_folds(*values[:-1], 3)[:2])
+    monkeypatch.setattr(plan, "make_grouped_folds", lambda *values: make_folds(*values[:-1], 3)[:2])
     assert cached_cli.run_json(*arguments)["study"] != study
 
 

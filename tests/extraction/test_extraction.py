@@ -28,7 +28,7 @@ from PIL import Image
 import czsl_cache
 from czsl_cache import Folders, RunError, UserError
 from czsl_cache.backbones.registry import load_backbone
-from czsl_cache.cache import manifest
+from czsl_cache.cache import indexing
 from czsl_cache.cache.shards import get_row_count
 from czsl_cache.cache.signatures import load_signatures
 from czsl_cache.cache.store import Feature, Store
@@ -311,7 +311,7 @@ def test_signatures_and_features_do_not_depend_on_what_is_extracted_with_them(
         *(read_store_features(r, POOLED) for r in (joint_result, separate_result)), rtol=1e-3, atol=1e-5
     )
     dataset = load_dataset(unsplit_photos, folders.data)
-    keys = manifest.index_images(folders.cache, dataset).keys
+    keys = indexing.index_images(folders.cache, dataset).keys
     expected = load_signatures(tmp_path / "empty", dataset, keys)
     shutil.rmtree(unsplit_photos / "images")
     assert np.array_equal(load_signatures(folders.cache, dataset, keys), expected)
@@ -403,9 +403,9 @@ def test_skipped_image_is_retried_although_its_file_is_unchanged(
     cli, arguments, dataset_copy, folders, assert_features_match
 ):
     dataset = load_dataset(dataset_copy, folders.data)
-    index = manifest.index_images(folders.cache, dataset)
+    index = indexing.index_images(folders.cache, dataset)
     index.skipped = {"images/010.png": "damaged: "}
-    manifest.update_manifest(folders.cache, dataset, index)
+    indexing.update_manifest(folders.cache, dataset, index)
     result = cli.run_json(*arguments)[0]
     assert (result["encoded"], result["skipped"]) == (96, {})
     assert_features_match()

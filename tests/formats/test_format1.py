@@ -51,11 +51,11 @@ def read_losses(run_directory):
 
 
 def test_the_cache_verifies_and_extract_encodes_nothing(cli):
-    shards = sorted(Path("cache").rglob("*.h5"))
+    shards = sorted(Path("cache").glob("*/*/*/*.h5"))
     assert cli.run_json("cache", "verify")["damaged"] == []
     results = cli.run_json(*EXPECTED["extract"])
     assert [(result["images"], result["encoded"]) for result in results] == [(96, 0), (96, 0)]
-    assert sorted(Path("cache").rglob("*.h5")) == shards
+    assert sorted(Path("cache").glob("*/*/*/*.h5")) == shards
     assert len(cli.run_json("cache", "list")["backbones"]) == 2
     assert czsl_cache.read_features("toy", "open_clip:local-dir:clip")["features"].shape == (96, 16)
 

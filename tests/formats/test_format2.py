@@ -88,9 +88,18 @@ def assert_training_matches(result, case):
     assert_matches(get_metrics(result), get_metrics(case["output"]))
 
 
-def compute_splits(cli, data, image_column, cache_directory):
-    cli("data", "split", data, "--out", "split.csv", "--cache-dir", cache_directory)
+def compute_splits(cli, data, image_column):
+    cli("data", "split", data, "--out", "split.csv", "--overwrite")
     return {Path(row[image_column]).stem: row["set"] for row in read_rows("split.csv")}
+
+
+def train_on_recorded_split(cli, case):
+    """Train as the case did, after the upgrade step that writes its run's split."""
+    out = "imported/pinned.csv" if "imported/labels.csv" in case["arguments"] else "shop/pinned.csv"
+    data = cli.run_json("data", "split", case["output"]["run"], "--out", out)["files"][-1]
+    arguments = list(case["arguments"])
+    arguments[arguments.index("--data") + 1] = data
+    return cli.run_json(*arguments)
 
 
 def format_index_name(data_directory):
@@ -107,7 +116,9 @@ def run_exported_script(export_directory):
 
 
 def test_the_cache_verifies(cli):
-    assert_matches(cli.run_json("cache", "verify"), EXPECTED["cache_verify"]["output"])
+    expected = EXPECTED["cache_verify"]["output"]
+    unused_count = len(list(Path("cache/splits").iterdir()))
+    assert_matches(cli.run_json("cache", "verify"), expected | {"files": expected["files"] - unused_count})
 
 
 def test_cache_list_gives_the_recorded_stores_and_data_sets(cli):
@@ -132,14 +143,15 @@ def test_importing_the_same_embeddings_selects_the_stored_import(cli):
     assert czsl_cache.read_features("imported/labels.csv", "own-embeddings")["features"].shape == (144, 8)
 
 
-@pytest.mark.parametrize("data, image_column", [(CATALOGUE, "Photo"), (LABELS, "image")])
-def test_an_empty_cache_gives_the_recorded_split(cli, data, image_column):
-    assert compute_splits(cli, data, image_column, "empty-cache") == EXPECTED["splits"][data]
+def test_a_labels_csv_gets_the_recorded_split(cli):
+    assert compute_splits(cli, LABELS, "image") == EXPECTED["splits"][LABELS]
 
 
-def test_the_split_record_takes_precedence_over_a_new_split(cli):
-    assert EXPECTED["splits"]["recorded"] != EXPECTED["splits"][CATALOGUE]
-    assert compute_splits(cli, CATALOGUE, "Photo", "cache") == EXPECTED["splits"]["recorded"]
+def test_the_split_of_a_run_is_written_and_its_record_in_the_cache_has_no_effect(cli):
+    assert compute_splits(cli, "runs/finished/catalogue", "image") == EXPECTED["splits"]["recorded"]
+    with_record = compute_splits(cli, CATALOGUE, "Photo")
+    shutil.rmtree("cache")
+    assert with_record == compute_splits(cli, CATALOGUE, "Photo") != EXPECTED["splits"]["recorded"]
 
 
 @pytest.mark.parametrize("name", EXPECTED["eval"])
@@ -198,14 +210,14 @@ def test_an_unfinished_run_resumes_to_the_result_of_an_uninterrupted_run(cli):
 @pytest.mark.parametrize("name", ["catalogue", "siglip", "imported", *PLUGIN_RUNS])
 def test_a_new_run_has_the_recorded_settings_and_losses(cli, name):
     case = EXPECTED["train"][name]
-    assert_training_matches(cli.run_json(*case["arguments"]), case)
+    assert_training_matches(train_on_recorded_split(cli, case), case)
 
 
 def test_a_users_head_computes_its_memoized_statistics_again(cli):
     for directory in list(Path("cache").glob("*/derived")):
         shutil.rmtree(directory)
     case = EXPECTED["train"]["plugin_clip"]
-    assert_training_matches(cli.run_json(*case["arguments"]), case)
+    assert_training_matches(train_on_recorded_split(cli, case), case)
 
 
 def test_a_users_head_needs_trust_code_without_the_stored_trust_marker(cli):

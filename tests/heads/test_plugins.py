@@ -20,7 +20,7 @@ import czsl_cache
 from czsl_cache import UserError
 from czsl_cache.heads import Head
 from czsl_cache.heads.csp import Csp
-from czsl_cache.heads.plugins.loading import copy_head_files, identify_head
+from czsl_cache.heads.plugins.loading import HeadCode, parse_head_file
 from czsl_cache.heads.registry import find_head, resolve_head_name
 from czsl_cache.settings import TrainSettings
 from czsl_cache.storage.documents import compute_short_digest
@@ -83,6 +83,14 @@ def execute_cells(monkeypatch, *cells):
         if "# fails" not in cell:
             exec(compile(cell, filename, "exec"), vars(module))
     return module
+
+
+def identify_head(name):
+    return HeadCode.read(*parse_head_file(name)).identity
+
+
+def copy_head_files(name, path):
+    HeadCode.read(*parse_head_file(name)).write_files(path)
 
 
 def export_and_load(head):

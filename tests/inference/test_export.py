@@ -118,6 +118,31 @@ def test_a_model_that_fails_verification_is_not_written(cli, get_trained_run, mo
     assert list(Path("out").iterdir()) == []
 
 
+@pytest.mark.parametrize("interrupted_name", ["model.onnx", "predict.py", "model.json"])
+def test_an_interrupted_export_never_leaves_the_labels_of_another_model(
+    cli, get_trained_run, monkeypatch, interrupted_name
+):
+    Path("out").mkdir()
+    for name in ("model.onnx", "predict.py", "model.json"):
+        Path("out", name).write_text("old")
+    rename_file = Path.replace
+
+    def interrupt_rename(path, target):
+        if target.name == interrupted_name:
+            raise KeyboardInterrupt
+        return rename_file(path, target)
+
+    monkeypatch.setattr(writer, "_write_onnx", lambda *arguments: arguments[-1].write_text("new"))
+    monkeypatch.setattr(writer, "_verify_onnx", lambda *arguments: 0.0)
+    command = ["export", get_trained_run("best")["run"], "--out", "out", "--overwrite"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", interrupt_rename)
+        cli(*command, status=1)
+    assert not Path("out/model.json").exists()
+    cli(*command)
+    assert Path("out/model.onnx").read_text() == "new" and "columns" in Path("out/model.json").read_text()
+
+
 @pytest.mark.parametrize("mode", ["shortest", "longest", "squash"])
 @pytest.mark.parametrize(("size", "resize"), [(32, 32), (32, 37), ((24, 40), (28, 46))])
 def test_the_scripts_views_equal_the_products(mode, size, resize):

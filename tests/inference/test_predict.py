@@ -134,8 +134,8 @@ def test_a_recipe_keeps_its_store(cli, dataset_directory, tiny_backbone):
     for seed in (0, 1):
         np.savez("all.npz", image=images, pooled=np.random.default_rng(seed).normal(size=(96, 32)))
         cli("cache", "import", "all.npz", "--data", dataset_directory, "--backbone", tiny_backbone)
-        assert cli.run_json(*extract)[0]["encoded"] == 0
         results.append(cli.run_json("train", "--head", "zeroshot"))
     assert results[0]["test"] != results[1]["test"]
+    assert cli.run_json(*extract)[0]["encoded"] == 0
     for result in results:
         assert cli.run_json("train", "--config", Path(result["run"], "recipe.toml"))["test"] == result["test"]

@@ -162,7 +162,7 @@ def test_a_pickle_is_small_and_reloads_the_run_once(run, paths, tmp_path, monkey
 def test_a_pickle_refuses_a_replaced_run(run, get_trained_run, paths, tmp_path):
     content = pickle.dumps(czsl_cache.load_run(shutil.copytree(run, tmp_path / "run")))
     shutil.copytree(get_trained_run("zeroshot")["run"], tmp_path / "run", dirs_exist_ok=True)
-    with pytest.raises(UserError, match="changed after the predictor was pickled"):
+    with pytest.raises(UserError, match="changed after the predictor was loaded"):
         pickle.loads(content).predict(paths[0])
 
 

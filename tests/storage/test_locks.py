@@ -16,7 +16,7 @@ def flock_errno(request, monkeypatch):
 
     if request.param:
         monkeypatch.setattr(fcntl, "flock", raise_os_error)
-    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.6)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 1.5)
 
 
 def test_commands_work_and_a_locked_run_directory_is_refused(

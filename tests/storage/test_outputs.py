@@ -65,6 +65,50 @@ def test_predict_keeps_an_added_column_and_the_predictions_of_other_images(cli, 
     assert [row["checked"] for row in read_rows("tags.csv")] == ["yes", "yes"]
 
 
+@pytest.mark.parametrize("has_same_names", [False, True])
+def test_predict_keeps_the_rows_of_images_that_have_left_the_directory(
+    cli, get_trained_run, dataset_directory, has_same_names
+):
+    predict = ["predict", get_trained_run("zeroshot")["run"], "inbox", "--out", "tags.csv", "--top", 1]
+    paths = sorted(dataset_directory.glob("images/*"))
+    Path("inbox").mkdir()
+    for count in (2, 4):
+        for index in range(count):
+            shutil.copy(paths[index], f"inbox/{index}.png")
+        cli(*predict)
+        assert len(read_rows("tags.csv")) == count
+
+    shutil.rmtree("inbox")
+    Path("inbox").mkdir()
+    for index in range(4):
+        shutil.copy(paths[4 + index], f"inbox/{index if has_same_names else 4 + index}.png")
+    content = Path("tags.csv").read_bytes()
+    assert "other inputs" in cli.get_refusal(*predict)
+    assert Path("tags.csv").read_bytes() == content
+
+
+def test_predict_replaces_its_output_after_an_unreadable_image_is_repaired(cli, get_trained_run, dataset_copy):
+    paths = [dataset_copy / "images/000.png", dataset_copy / "images/001.png"]
+    predict = ["predict", get_trained_run("zeroshot")["run"], *paths, "--out", "tags.csv", "--skip-unreadable"]
+    content = paths[0].read_bytes()
+    paths[0].write_text("<html>")
+    cli(*predict)
+    paths[0].write_bytes(content)
+    cli(*predict)
+    assert all(row["probability"] for row in read_rows("tags.csv"))
+
+
+@pytest.mark.parametrize("name", OUTPUT_NAMES)
+def test_an_output_belongs_to_the_content_of_its_run_and_not_to_the_path(cached_cli, get_command, name):
+    command, original, *arguments = get_command(name)
+    cached_cli(command, original, *arguments)
+    shutil.copytree(original, "run")
+    cached_cli(command, "run", *arguments)
+    shutil.rmtree("run")
+    shutil.copytree(get_command(name, "csp")[1], "run")
+    assert "other inputs" in cached_cli.get_refusal(command, "run", *arguments)
+
+
 def test_a_table_of_runs_is_updated_when_a_run_is_added(cli, get_trained_run):
     for count, head in enumerate(["zeroshot", "csp"], 1):
         shutil.copytree(get_trained_run(head)["run"], f"runs/{head}")

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -12,13 +13,13 @@ from helpers import FAST_SETTINGS, ROOT, format_set_options, join_process, read_
 
 import czsl_cache
 from czsl_cache.backbones.text.tower import TextTower
-from czsl_cache.cache import labelled
+from czsl_cache.data.splits import generation
 from czsl_cache.evaluation.scoring import get_block_size
 from czsl_cache.heads.ulao import Ulao
 from czsl_cache.settings import parse_assignments
 from czsl_cache.storage.tensors import compute_tensors_digest, read_tensors
 from czsl_cache.tagging import assessment
-from czsl_cache.training import loop
+from czsl_cache.training import loop, trainer
 from czsl_cache.training.optimizer import Adam
 
 SIGNAL_AT_STEP = """
@@ -165,14 +166,16 @@ def test_missing_split_is_generated_and_auc_is_undefined_without_unseen_pairs(cl
     rows = read_rows(dataset_copy / "labels.csv")
     write_rows(dataset_copy / "labels.csv", [{name: row[name] for name in ("image", "attr", "obj")} for row in rows])
     cli("extract", "--data", dataset_copy, "--backbone", tiny_backbone)
-    assert "a seeded split was made" in cli("train", "--head", "zeroshot").err
+    assert "gets a compositional split" in cli("train", "--head", "zeroshot").err
     write_rows(
         dataset_copy / "labels.csv",
         [row | {"set": ("train", "val", "test")[index % 3]} for index, row in enumerate(rows)],
     )
     output = cli("train", *format_set_options(FAST_SETTINGS["best"]), "--out", "run")
     assert "undefined" in output.out and read_record("run")["result"]["test"]["closed"]["auc"] is None
-    assert cli.run_json("compare", "run")["runs"][0]["low"] is None
+    (interval,) = cli.run_json("compare", "run")["runs"]
+    assert interval["auc"] is None and interval["low"] <= interval["accuracy"] <= interval["high"]
+    assert interval["accuracy"] == pytest.approx(read_record("run")["result"]["val"]["closed"]["seen"])
     cli("report", "run")
 
 
@@ -201,7 +204,7 @@ def test_documented_head_trains_from_a_file_and_untrusted_code_is_refused(
         "train", "--head", "my_head.py:MyHead", "--backbone", tiny_backbone, "--set", "epochs=1"
     )
     assert [row["run"] for row in cached_cli.run_json("runs", "--head", "my_head.py:MyHead")] == [result["run"]]
-    assert f"{Path.cwd()}/my_head.py:MyHead" in Path(result["run"], "recipe.toml").read_text()
+    assert f"{result['run']}/head.py:MyHead" in Path(result["run"], "recipe.toml").read_text()
     Path("my_head.py").unlink()
     assert cached_cli.run_json("eval", result["run"])["auc"] == result["test"]["closed"]["auc"]
     monkeypatch.setenv("XDG_STATE_HOME", "another-user")
@@ -345,19 +348,21 @@ def test_small_data_defaults_apply_together(cached_cli, tiny_backbone, monkeypat
 
 
 @pytest.mark.parametrize("options", [[], ["--out", "runs/named"], ["--seeds", "0,1"]])
-def test_a_run_resumes_on_its_own_split_and_defaults(cli, dataset_copy, tiny_backbone, monkeypatch, options):
+def test_a_run_of_an_earlier_release_resumes_on_its_own_split_and_defaults(
+    cli, dataset_copy, tiny_backbone, monkeypatch, options
+):
     rows = [{name: row[name] for name in ("image", "attr", "obj")} for row in read_rows(dataset_copy / "labels.csv")]
     write_rows(dataset_copy / "labels.csv", rows)
     cli("extract", "--data", dataset_copy, "--backbone", tiny_backbone, "--for", "best")
     train = ["train", *options, *format_set_options({"epochs": 1, "max_steps": 1})]
-    with monkeypatch.context() as patch:  # The run starts with another generated split and other defaults.
-        split_rows = labelled.make_stable_split
+    complete_split = generation.complete_split
+    with monkeypatch.context() as patch:  # The run starts with another split and other defaults, and no policy.
         patch.setattr(
-            labelled, "make_stable_split", lambda *arguments, save: split_rows(*arguments, seed=1, save=False)
+            generation, "complete_split", lambda *arguments: replace(complete_split(*arguments, 1), split_origin=None)
         )
         patch.setattr("czsl_cache.heads.base.SMALL_TRAIN_SIZE", 0)
         expected = cli.run_json(*train, "--runs-dir", "other") if "--out" not in options else None
-        patch.setattr(loop, "validate_head", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(trainer, "assess_head", Mock(side_effect=KeyboardInterrupt))
         cli(*train, status=1)
     (directory,) = Path("runs").iterdir()
     write_rows(dataset_copy / "labels.csv", [rows[0] | {"obj": "star"}, *rows[1:]])

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ...errors import format_items
-from ..dataset import UNSPLIT
+from ..dataset import UNSPLIT, Dataset
 from .formats import detect_format
 from .guessing import create_columns_error
 from .table import SPREADSHEET_ERROR, MissingHeaderError, Table, parse_split, read_table
@@ -45,6 +45,12 @@ def check_label_rows(table: Table, set_column: str | None) -> None:
             f"(join the parts of a single label with spaces or hyphens), or remove its row:{items}"
         )
         raise create_columns_error(table.path, (), message=message)
+
+
+def has_plain_labels(dataset: Dataset) -> bool:
+    """Return whether a labels CSV accepts every attribute and object of `dataset`."""
+    labels = {"attr": dataset.attrs, "obj": dataset.objs}
+    return not any(_find_cell_error(column, label) for column in labels for label in labels[column])
 
 
 def _find_cell_error(column: str, cell: str) -> str | None:

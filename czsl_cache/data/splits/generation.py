@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from ...errors import UserError, format_count
-from ...runtime.logging import logger
 from ..dataset import TEST, TRAIN, UNSPLIT, VAL, Dataset
 from ..schema import UNKNOWN
-from .policies import POLICIES
-from .splitter import PreviousSplit, Quota, Splitter
+from .splitter import Quota, Splitter
 
 DEFAULT_SHARE = 0.12
-"""The fraction of pairs that is unseen in each held-out split, which also gets half this fraction of seen images."""
+"""Under `random`, the fraction of the rows in val and in test. Under `compositional`, the fraction of the pairs that is
+unseen in each; each also gets half this fraction of the other rows."""
 FOLD_SHARE = 0.16
 _PRIORITY_OFFSETS = {VAL: 0.0, TEST: 0.5}
 """Val and test take their candidates from opposite parts of the circle of priorities."""
@@ -26,16 +26,8 @@ def get_missing_splits(dataset: Dataset) -> tuple[int, ...]:
     return (VAL,) if TRAIN in dataset.split and VAL not in dataset.split else ()
 
 
-def complete_split(
-    dataset: Dataset,
-    group_ids: np.ndarray,
-    seed: int = 0,
-    share: float = DEFAULT_SHARE,
-    previous: PreviousSplit | None = None,
-) -> Dataset:
+def complete_split(dataset: Dataset, group_ids: np.ndarray, seed: int = 0, share: float = DEFAULT_SHARE) -> Dataset:
     """Split a data set that has no splits, or take a missing val split from train. Others are returned unchanged.
-
-    With `previous`, a row stays UNSPLIT if its pair is held out and its group is in train.
 
     Raises:
         UserError: The group column makes a split impossible.
@@ -43,65 +35,53 @@ def complete_split(
     targets = get_missing_splits(dataset)
     if not targets:
         return dataset
+
     initial = np.full_like(dataset.split, TRAIN) if TEST in targets else dataset.split
-    initial_train_count = int((initial == TRAIN).sum())
-    splitter = Splitter(dataset, group_ids, initial, seed)
-
-    policy = POLICIES[dataset.split_policy]
-    pair_row_share, sample_share = policy.compute_row_shares(share, max_pair_row_share=min(1.75 * share, 0.35))
-    pair_quota = Quota.create(share, len(splitter.pairs), tolerance=0.5)
-    sample_quota = Quota.create(sample_share, initial_train_count, tolerance=0.6)
-    if previous:
-        splitter.restore_assignments(previous)
-        pair_quota = pair_quota._replace(minimum=0)
-        sample_quota = sample_quota._replace(minimum=0)
-
-    for target in targets:
-        priorities = (splitter.pair_priorities + _PRIORITY_OFFSETS[target]) % 1
-        splitter.hold_out_pairs(priorities, target, pair_quota, pair_row_share)
-    for target in targets:
+    # Holding out a pair of the user's test split would turn its seen images into unseen ones.
+    splitter = Splitter(dataset, group_ids, initial, seed, kept_pairs=np.unique(dataset.pair[initial != TRAIN]))
+    sample_shares = dict.fromkeys(targets, share)
+    if dataset.split_policy == "compositional":
+        pair_quota = Quota.create(share, len(splitter.pairs), tolerance=0.5)
+        for target in targets:
+            priorities = (splitter.pair_priorities + _PRIORITY_OFFSETS[target]) % 1
+            if splitter.hold_out_pairs(priorities, target, pair_quota, row_share=min(1.75 * share, 0.35)):
+                sample_shares[target] = share / 2
+    for target, sample_share in sample_shares.items():
         priorities = (splitter.group_priorities + _PRIORITY_OFFSETS[target]) % 1
-        splitter.hold_out_groups(priorities, target, sample_quota)
+        splitter.hold_out_groups(priorities, target, Quota.create(sample_share, splitter.train_count, tolerance=0.6))
 
-    result = dataset.with_split(splitter.split)
-    min_train_count = 0.6 * (1 - 3 * share) * initial_train_count
+    result = replace(dataset.with_split(splitter.split), split_origin=dataset.split_policy)
+    min_train_count = 0.6 * (1 - 3 * share) * splitter.train_count
     if not is_usable_split(result, targets) or (result.split == TRAIN).sum() < min_train_count:
         _check_group_count(dataset, len(splitter.pairs))
     return result
 
 
 def make_folds(dataset: Dataset, group_ids: np.ndarray, count: int) -> list[Dataset]:
-    """Return `count` splits of the train and val rows, each with different unseen pairs. Test rows are UNSPLIT."""
-    policy = POLICIES[dataset.split_policy]
-    pair_row_share, sample_share = policy.compute_row_shares(FOLD_SHARE, max_pair_row_share=1.25 * FOLD_SHARE)
-    initial = np.where(dataset.split == TEST, UNSPLIT, TRAIN).astype(np.int8)
-    sample_quota = Quota.create(sample_share, int((initial == TRAIN).sum()), tolerance=0)
-
+    """Return `count` splits of the train and val rows, each with another val split. Other rows are UNSPLIT."""
+    is_compositional = dataset.split_policy == "compositional"
+    initial = np.where(np.isin(dataset.split, (TRAIN, VAL)), TRAIN, UNSPLIT).astype(np.int8)
+    sample_share = FOLD_SHARE / 2 if is_compositional else FOLD_SHARE
     folds = []
     for index in range(count):
-        splitter = Splitter(dataset, group_ids, initial, seed=0)
-        ranks = splitter.pair_priorities.argsort().argsort()
-        priorities = np.where(ranks % count == index, splitter.pair_priorities, math.inf)
-        splitter.hold_out_pairs(priorities, VAL, Quota.create(FOLD_SHARE, len(ranks), tolerance=0), pair_row_share)
-        has_held_out_pairs = VAL in splitter.split
+        splitter = Splitter(dataset, group_ids, initial, seed=0, kept_pairs=dataset.pair[:0])
+        pair_count = 0
+        if is_compositional:
+            ranks = splitter.pair_priorities.argsort().argsort()
+            priorities = np.where(ranks % count == index, splitter.pair_priorities, math.inf)
+            pair_quota = Quota.create(FOLD_SHARE, len(ranks), tolerance=0)
+            pair_count = splitter.hold_out_pairs(priorities, VAL, pair_quota, row_share=1.25 * FOLD_SHARE)
+        sample_quota = Quota.create(sample_share, splitter.train_count, tolerance=0)
         splitter.hold_out_groups((splitter.group_priorities - index / count) % 1, VAL, sample_quota)
 
         fold = dataset.with_split(splitter.split)
-        is_usable = has_held_out_pairs if policy.requires_unseen_pairs else is_usable_split(fold, [VAL])
+        is_usable = pair_count > 0 if is_compositional else is_usable_split(fold, [VAL])
         if not is_usable:
-            _check_group_count(dataset, len(ranks))
-            raise UserError(f"{dataset.name} has too few pairs to hold some out in {count} folds. Use fewer.")
+            _check_group_count(dataset, len(splitter.pairs))
+            unit = "pairs" if is_compositional else "groups"
+            raise UserError(f"{dataset.name} has too few {unit} to hold some out in {count} folds. Use fewer.")
         folds.append(fold)
     return folds
-
-
-def find_assigned_rows(dataset: Dataset) -> np.ndarray:
-    """Return a mask of the rows to which `complete_split` assigned a split, and report the number of others."""
-    is_assigned = dataset.split != UNSPLIT
-    if omitted_count := np.sum(~is_assigned):
-        omitted = format_count(omitted_count, "image")
-        logger.info(f"Leaving out {omitted} of held-out pairs whose group or duplicate is in train.")
-    return is_assigned
 
 
 def has_unseen_pairs(dataset: Dataset, splits: Iterable[int]) -> bool:
@@ -110,7 +90,7 @@ def has_unseen_pairs(dataset: Dataset, splits: Iterable[int]) -> bool:
 
 def is_usable_split(dataset: Dataset, splits: Iterable[int]) -> bool:
     """Return whether each of `splits` has unseen pairs or, if the policy needs none, any image with a pair."""
-    if POLICIES[dataset.split_policy].requires_unseen_pairs:
+    if dataset.split_policy == "compositional":
         return has_unseen_pairs(dataset, splits)
     return all(len(dataset.get_rows(split)) for split in splits)
 
@@ -140,8 +120,9 @@ def describe_split(dataset: Dataset) -> str:
     for name, split in (("val", VAL), ("test", TEST)):
         unseen = np.setdiff1d(dataset.pair[dataset.get_rows(split)], dataset.vocabulary.seen)
         image_count = len(dataset.get_all_rows(split))
-        parts.append(f"{name} {format_count(image_count, 'image')} with {format_count(len(unseen), 'unseen pair')}")
-    return ", ".join(parts)
+        unseen_part = f" with {format_count(len(unseen), 'unseen pair')}" if len(unseen) else ""
+        parts.append(f"{name} {format_count(image_count, 'image')}{unseen_part}")
+    return f"{dataset.split_origin or 'stored'} split: {', '.join(parts)}"
 
 
 def describe_grouping(dataset: Dataset) -> str:

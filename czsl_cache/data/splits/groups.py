@@ -46,8 +46,9 @@ def get_contained_pairs(dataset: Dataset) -> np.ndarray:
 
 
 def compute_group_priorities(dataset: Dataset, group_ids: np.ndarray, seed: int) -> np.ndarray:
-    """Return a uniform value in [0, 1) for each group, from its value in the group column or else an image name."""
-    names = dataset.images if dataset.groups is None else np.where(dataset.groups != "", dataset.groups, dataset.images)
+    """Return a uniform value in [0, 1) for each group, from its value in the group column or else an image's id."""
+    ids = dataset.images if dataset.ids is None else dataset.ids
+    names = ids if dataset.groups is None else np.where(dataset.groups != "", dataset.groups, ids)
     smallest = np.full(group_ids.max() + 1, np.iinfo(np.uint64).max, np.uint64)
     np.minimum.at(smallest, group_ids, hash_texts(names.tolist(), seed))
     # The high bits of a minimum are biased towards zero in large groups; the low bits are not.

@@ -1,23 +1,17 @@
 """Moving pairs and groups of rows out of train."""
 
 from collections import Counter
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from ..dataset import TRAIN, UNSPLIT, Dataset
+from ..dataset import TRAIN, Dataset
 from ..schema import UNKNOWN
 from .groups import compute_group_priorities, get_contained_pairs, hash_pairs
-from .policies import POLICIES
 
-
-class PreviousSplit(NamedTuple):
-    """The assignments that a new split must keep."""
-
-    split: np.ndarray
-    """The split of each row; UNSPLIT for a new row."""
-    pair_split: np.ndarray
-    """For each row, the split of a pair of it that had no training image; otherwise UNSPLIT."""
+MIN_TRAIN_SHARE = 0.5
+"""The fraction of each value's rows that stays in train."""
 
 
 class Quota(NamedTuple):
@@ -50,110 +44,118 @@ class _RowIndex:
         return self._rows[self._starts[value] : self._starts[value + 1]]
 
 
+class _Budget:
+    """For each label, the number of its rows that may still leave train."""
+
+    def __init__(self, row_labels: np.ndarray, is_train: np.ndarray, min_share: float) -> None:
+        """`row_labels` is [rows, labels in a row], padded with UNKNOWN. Each label keeps at least one row."""
+        self._row_labels = row_labels
+        labels, counts = np.unique(row_labels[is_train], return_counts=True)
+        kept_counts = np.maximum(np.ceil(counts * min_share), 1).astype(int)
+        self._remaining = dict(zip(labels.tolist(), (counts - kept_counts).tolist(), strict=True))
+
+    def count_labels(self, rows: np.ndarray) -> Counter[int]:
+        counts = Counter(chain.from_iterable(self._row_labels[rows].tolist()))
+        counts.pop(UNKNOWN, None)
+        return counts
+
+    def can_subtract(self, counts: Counter[int]) -> bool:
+        return all(count <= self._remaining[label] for label, count in counts.items())
+
+    def subtract_counts(self, counts: Counter[int]) -> None:
+        for label, count in counts.items():
+            self._remaining[label] -= count
+
+
 class Splitter:
-    """Modifies its `split` in two passes for each kind of candidate.
+    """Moves training rows of its `split`. Train keeps `MIN_TRAIN_SHARE` of each value, and each of `kept_pairs`."""
 
-    The strict pass fills a quota within every limit. If it moves nothing, the second pass moves one candidate
-    regardless of its size, of `min_label_share` and of earlier assignments.
-    """
-
-    def __init__(self, dataset: Dataset, group_ids: np.ndarray, split: np.ndarray, seed: int) -> None:
+    def __init__(
+        self, dataset: Dataset, group_ids: np.ndarray, split: np.ndarray, seed: int, kept_pairs: np.ndarray
+    ) -> None:
         self.split = split.copy()
-        self._policy = POLICIES[dataset.split_policy]
         self._row_pairs = dataset.pair
         self._group_ids = group_ids
         self._group_rows = _RowIndex(group_ids[:, None])
         self._pair_rows = _RowIndex(get_contained_pairs(dataset))
-        self._is_movable = split == TRAIN
-        self._is_pinned = np.zeros(len(split), bool)
 
-        self._row_labels, self._label_count = _number_labels(dataset)
-        label_counts = self._count_labels(self._is_movable)
-        self._min_label_counts = np.maximum(np.ceil(label_counts * self._policy.min_label_share), 1)
+        is_train = split == TRAIN
+        self.train_count = int(is_train.sum())
+        """The number of training rows before any is moved."""
+        self._budgets = [_Budget(_number_values(dataset), is_train, MIN_TRAIN_SHARE)]
+        if len(kept_pairs):
+            self._budgets.append(self._create_pair_budget(kept_pairs))
 
-        self.pairs = np.setdiff1d(self._row_pairs[self._is_movable], [UNKNOWN])
+        self.pairs = np.setdiff1d(self._row_pairs[is_train], np.append(kept_pairs, UNKNOWN))
+        """The candidates for `hold_out_pairs`."""
         self.pair_priorities = hash_pairs(dataset, self.pairs, seed) / 2**64
         self.group_priorities = compute_group_priorities(dataset, group_ids, seed)
 
-    def restore_assignments(self, previous: PreviousSplit) -> None:
-        """Give each group the majority split of its rows, and each new group of a held-out pair that pair's split."""
-        group_splits = np.full(self._group_ids.max() + 1, UNSPLIT)
-        for splits in (previous.pair_split, previous.split):
-            votes = np.zeros((len(group_splits), 3), int)
-            rows = self._is_movable & (splits != UNSPLIT)
-            np.add.at(votes, (self._group_ids[rows], splits[rows]), 1)
-            group_splits = np.where(votes.any(axis=1), votes.argmax(axis=1), group_splits)
-        self._is_pinned = self._is_movable & (group_splits[self._group_ids] != UNSPLIT)
-        self.split[self._is_pinned] = group_splits[self._group_ids[self._is_pinned]]
+    def hold_out_pairs(self, priorities: np.ndarray, target: int, quota: Quota, row_share: float) -> int:
+        """Move pairs of finite priority to `target`, with their groups, and return the number of moved pairs.
 
-        # A row of a held-out pair in a training group would leak the group in val or test, and the pair in train.
-        self.split[(self.split == TRAIN) & (previous.pair_split != UNSPLIT)] = UNSPLIT
-        self._return_missing_labels()
-
-    def hold_out_pairs(self, priorities: np.ndarray, target: int, quota: Quota, row_share: float) -> None:
-        """Move pairs of finite priority to `target`, with their groups, up to `row_share` of the rows.
-
-        Larger pairs are moved only if no other can be: they would shrink train and dominate the metrics.
+        They take at most `row_share` of the rows. One larger pair is moved only if no other can be: it shrinks train
+        and dominates the metrics.
         """
-        label_counts = self._count_labels(self.split == TRAIN)
-        assigned_pairs = self._row_pairs[self._is_movable & (self.split == target)]
-        unseen_pairs = np.setdiff1d(assigned_pairs, np.append(self._row_pairs[self.split == TRAIN], UNKNOWN))
-        pair_count = len(unseen_pairs)
-        if not self._policy.requires_unseen_pairs:  # The sampled rows do not count towards `row_share`.
-            assigned_pairs = assigned_pairs[np.isin(assigned_pairs, unseen_pairs)]
-        capacity = row_share * self._is_movable.sum() - len(assigned_pairs)
-
         order = np.argsort(priorities)[: np.isfinite(priorities).sum()]
-        for pair, priority in zip(self.pairs[order].tolist(), priorities[order].tolist(), strict=True):
+        candidates = self.pairs[order].tolist()
+        capacity = row_share * self.train_count
+        pair_count = 0
+        for pair, priority in zip(candidates, priorities[order].tolist(), strict=True):
             if quota.is_met(pair_count, priority):
                 break
-            if self._is_pinned[self._select_train(self._pair_rows[pair])].any():
-                continue
             rows = self._collect_pair_groups(pair)
-            if 0 < len(rows) <= capacity and self._decrement_label_counts(rows, label_counts, is_strict=True):
-                self.split[rows] = target
+            if len(rows) <= capacity and self._move_rows(rows, target, self._budgets):
                 capacity -= len(rows)
                 pair_count += 1
         if pair_count:
-            return
+            return pair_count
 
-        candidates = self.pairs[order].tolist()
-        if not self._policy.requires_unseen_pairs:
-            candidates.sort(key=lambda pair: len(self._pair_rows[pair]))
         for pair in candidates:
-            rows = self._collect_pair_groups(pair)
-            if len(rows) and self._decrement_label_counts(rows, label_counts, is_strict=False):
-                self.split[rows] = target
-                return
+            if self._move_rows(self._collect_pair_groups(pair), target, self._budgets):
+                return 1
+        return 0
 
     def hold_out_groups(self, priorities: np.ndarray, target: int, quota: Quota) -> None:
-        """Move groups to `target` whose pairs and labels all keep training images."""
-        pair_counts = Counter(self._row_pairs[self.split == TRAIN].tolist())
-        label_counts = self._count_labels(self.split == TRAIN)
+        """Move groups to `target` whose pairs all keep a training image.
 
-        def move_rows(rows: np.ndarray, is_strict: bool) -> int:
-            """Return the number of moved rows: all or none."""
-            counts = Counter(self._row_pairs[rows].tolist())
-            keeps_pairs = all(pair == UNKNOWN or pair_counts[pair] > counts[pair] for pair in counts)
-            if not (keeps_pairs and self._decrement_label_counts(rows, label_counts, is_strict)):
-                return 0
-            pair_counts.subtract(counts)
-            self.split[rows] = target
-            return len(rows)
+        If `target` would have fewer rows than the quota's minimum, as when most pairs have one group, pairs may leave
+        train with their groups. A group over the quota's maximum is moved only if no other can be.
+        """
+        order = np.argsort(priorities, kind="stable")
+        candidates = list(zip(order.tolist(), priorities[order].tolist(), strict=True))
 
-        is_seen = np.isin(self._row_pairs[self.split == target], [*pair_counts, UNKNOWN])
-        row_count = int(is_seen.sum()) if self._is_pinned.any() else 0
-        order = np.argsort(priorities).tolist()
-        for group_id in order:
-            if quota.is_met(row_count, priorities[group_id]):
-                break
-            rows = self._select_train(self._group_rows[group_id])
-            if len(rows) <= quota.maximum and not self._is_pinned[rows].any():
-                row_count += move_rows(rows, is_strict=True)
-        for group_id in order:
-            if row_count:
-                break
-            row_count += move_rows(self._select_train(self._group_rows[group_id]), is_strict=False)
+        def move_groups(quota: Quota, budgets: list[_Budget], max_group_size: int, row_count: int) -> int:
+            """Return `row_count` plus the number of moved rows."""
+            for group_id, priority in candidates:
+                if quota.is_met(row_count, priority):
+                    break
+                rows = self._select_train(self._group_rows[group_id])
+                if len(rows) <= max_group_size and self._move_rows(rows, target, budgets):
+                    row_count += len(rows)
+            return row_count
+
+        strict_budgets = [*self._budgets, self._create_pair_budget(self.pairs)]
+        if not move_groups(quota, strict_budgets, quota.maximum, 0):
+            move_groups(Quota(0, 1, 1), strict_budgets, self.train_count, 0)
+        row_count = int(np.sum(self.split == target))
+        row_count = move_groups(quota._replace(share=0), self._budgets, quota.maximum, row_count)
+        move_groups(Quota(0, 1, 1), self._budgets, self.train_count, row_count)
+
+    def _create_pair_budget(self, pairs: np.ndarray) -> _Budget:
+        """Return the budget under which each of `pairs` that is in train keeps a row there."""
+        row_pairs = np.where(np.isin(self._row_pairs, pairs), self._row_pairs, UNKNOWN)
+        return _Budget(row_pairs[:, None], self.split == TRAIN, min_share=0)
+
+    def _move_rows(self, rows: np.ndarray, target: int, budgets: list[_Budget]) -> bool:
+        """Move the training `rows` to `target` and return True, unless there are none or a budget is exceeded."""
+        counts = [budget.count_labels(rows) for budget in budgets]
+        if not len(rows) or not all(map(_Budget.can_subtract, budgets, counts)):
+            return False
+        for budget, label_counts in zip(budgets, counts, strict=True):
+            budget.subtract_counts(label_counts)
+        self.split[rows] = target
+        return True
 
     def _select_train(self, rows: np.ndarray) -> np.ndarray:
         return rows[self.split[rows] == TRAIN]
@@ -166,36 +168,12 @@ class Splitter:
         group_rows = [self._group_rows[group_id] for group_id in np.unique(self._group_ids[rows])]
         return self._select_train(np.concatenate(group_rows))
 
-    def _count_labels(self, rows: np.ndarray) -> np.ndarray:
-        labels = self._row_labels[rows]
-        return np.bincount(labels[labels != UNKNOWN], minlength=self._label_count)
 
-    def _decrement_label_counts(self, rows: np.ndarray, label_counts: np.ndarray, is_strict: bool) -> bool:
-        """Subtract the labels of `rows` from the training `label_counts` and return True, unless too few remain."""
-        row_labels = self._row_labels[rows]
-        labels, counts = np.unique(row_labels[row_labels != UNKNOWN], return_counts=True)
-        minimums = self._min_label_counts[labels] if is_strict else 1
-        if (label_counts[labels] - counts < minimums).any():
-            return False
-        label_counts[labels] -= counts
-        return True
-
-    def _return_missing_labels(self) -> None:
-        """For each label without a training image, move the smallest group that has it back to train."""
-        group_sizes = np.bincount(self._group_ids)
-        for label in np.flatnonzero(self._count_labels(self.split == TRAIN) == 0):
-            rows = np.flatnonzero(self._is_movable & (self._row_labels == label).any(axis=1))
-            if len(rows) and not len(self._select_train(rows)):
-                group_id = min(self._group_ids[rows], key=lambda i: (group_sizes[i], self.group_priorities[i]))
-                group_rows = self._group_rows[group_id]
-                self.split[group_rows[self._is_movable[group_rows]]] = TRAIN
-
-
-def _number_labels(dataset: Dataset) -> tuple[np.ndarray, int]:
-    """Return each row's labels, numbered across the columns and padded with UNKNOWN, and the number of labels."""
+def _number_values(dataset: Dataset) -> np.ndarray:
+    """Return each row's values, numbered across the columns and padded with UNKNOWN."""
     parts = []
-    label_count = 0
-    for column in (dataset.attr_column, dataset.obj_column, *dataset.columns[2:]):
-        parts.append(np.where(column.targets == UNKNOWN, UNKNOWN, column.targets + label_count))
-        label_count += len(column.values)
-    return np.hstack(parts), label_count
+    value_count = 0
+    for column in dataset.columns:
+        parts.append(np.where(column.targets == UNKNOWN, UNKNOWN, column.targets + value_count))
+        value_count += len(column.values)
+    return np.hstack(parts)

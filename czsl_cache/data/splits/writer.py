@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from ...errors import UserError, format_parameter
-from ...storage.outputs import OutputFile
+from ...storage.outputs import OutputFile, replace_outputs
 from ...storage.tables import format_csv
 from ..dataset import SPLITS, TEST, UNSPLIT, VAL, Dataset
 from ..description import Description, format_relative_path
@@ -20,7 +20,7 @@ from ..readers.groups import EXPLICIT_GROUP_COLUMN, find_group_column, read_grou
 from ..readers.guessing import find_set_column
 from ..readers.table import Table
 from ..sources import DataSource, find_description
-from .generation import find_assigned_rows, is_usable_split
+from .generation import is_usable_split
 
 
 def write_split_table(
@@ -28,8 +28,7 @@ def write_split_table(
 ) -> Dataset:
     """Write the table at `path` to `out` with a `set` column, and return the split data set.
 
-    Every column is kept, and every row that is assigned a split. If `path` is a description, a description of `out`
-    is written beside it.
+    Every column is kept. If `path` is a description, a description of `out` is written beside it.
 
     Args:
         group: The group column, `none`, or None for the source's own.
@@ -45,23 +44,21 @@ def write_split_table(
 
     dataset = assign_splits(dataset)
     if not is_usable_split(dataset, (VAL, TEST)):
+        unit = "pairs" if dataset.split_policy == "compositional" else "images"
         group_condition = " and no group is divided" if dataset.group_column else ""
         raise UserError(
-            f"{path} has too few pairs to hold one out for val and one for test while every word stays in train"
-            f"{group_condition}. Each word of such a pair must occur in another."
+            f"{path} has too few {unit} to hold one out for val and one for test while train keeps half of each "
+            f"value's rows{group_condition}. Label more images."
         )
 
     if source.preset:
         table = _relocate_labels_csv(source_table, dataset, out, group)
-        _write_assigned_rows(table, dataset, "set", out, overwrite)
+        write_table_files(_with_set_column(table, dataset, "set"), None, out, overwrite)
         return replace(dataset, name=out.stem)
-    description_path = out.with_suffix(".toml")
     description = _describe_copy(source_table, loaded, out)
-    description_output = create_description_output(description_path, description, overwrite)
     table = _format_described_table(source_table, loaded)
-    _write_assigned_rows(table, dataset, str(description.set_column), out, overwrite)
-    description_output.write(description.format_toml())
-    return replace(dataset, name=out.stem, source=str(description_path))
+    write_table_files(_with_set_column(table, dataset, str(description.set_column)), description, out, overwrite)
+    return replace(dataset, name=out.stem, source=str(out.with_suffix(".toml")))
 
 
 def _read_unsplit_table(source: DataSource, out: Path, group: str | None) -> SourceTable:
@@ -91,11 +88,8 @@ def _relocate_labels_csv(source_table: SourceTable, dataset: Dataset, out: Path,
     if group_column != find_group_column(table) or is_grouping_disabled:
         table = table.with_column(EXPLICIT_GROUP_COLUMN, read_groups(table, group_column))
 
-    out_directory = out.parent.resolve()
-    if out_directory != dataset.roots[0]:
-        reader = dataset.create_image_reader()
-        paths = [reader.find_path(name) or dataset.roots[0] / name for name in dataset.images]
-        table = table.with_column("image", [Path(os.path.relpath(path, out_directory)).as_posix() for path in paths])
+    if out.parent.resolve() != dataset.roots[0]:
+        table = table.with_column("image", list_relative_paths(dataset, out.parent))
     return table
 
 
@@ -134,9 +128,27 @@ def _check_distinct(out: Path, path: Path) -> None:
         raise UserError(f"{format_parameter('out')} would overwrite {path}. Choose another name.")
 
 
-def _write_assigned_rows(table: Table, dataset: Dataset, set_title: str, out: Path, overwrite: bool) -> None:
-    table = table.with_column(set_title, [SPLITS[split] for split in dataset.split])
-    table = table.select_rows(np.flatnonzero(find_assigned_rows(dataset)).tolist())
+def _with_set_column(table: Table, dataset: Dataset, set_title: str) -> Table:
+    return table.with_column(set_title, [SPLITS[split] for split in dataset.split])
+
+
+def list_relative_paths(dataset: Dataset, directory: Path) -> list[str]:
+    """Return the names under which a labels CSV in `directory` finds the images of `dataset`."""
+    directory = directory.resolve()
+    if dataset.roots in ((directory, directory / "images"), (directory / "images", directory)):
+        return dataset.images.tolist()
+    reader = dataset.create_image_reader()
+    paths = [reader.find_path(name) or dataset.roots[0] / name for name in dataset.images]
+    return [Path(os.path.relpath(path, directory)).as_posix() for path in paths]
+
+
+def write_table_files(table: Table, description: Description | None, out: Path, overwrite: bool) -> None:
+    """Write `table` to `out`, with any description beside it. Without `overwrite`, no other split is replaced."""
     content = format_csv([table.header, *table.rows]).encode("utf-8-sig", "replace")
-    # The content is its only source, so that a different split is never replaced without `overwrite`.
-    OutputFile(out, "a split", [xxhash.xxh3_128_hexdigest(content)], overwrite).write(content)
+    outputs = [OutputFile(out, "a split", [xxhash.xxh3_128_hexdigest(content)], overwrite)]
+    if description:
+        outputs.append(create_description_output(out.with_suffix(".toml"), description, overwrite))
+    with replace_outputs(outputs) as temporary_paths:
+        temporary_paths[0].write_bytes(content)
+        if description:
+            temporary_paths[1].write_bytes(description.format_toml().encode())

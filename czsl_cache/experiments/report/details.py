@@ -11,7 +11,7 @@ from ...data.dataset import SPLITS, Dataset
 from ...directories import Folders
 from ...images.reader import ImageReader
 from ...images.thumbnails import encode_thumbnail
-from ...metrics.bootstrap import bootstrap_auc, compute_interval
+from ...metrics.bootstrap import bootstrap_metric, compute_interval
 from ...metrics.outcomes import SEEN, UNSEEN
 from ...metrics.protocol import Margins, compute_harmonic_means, compute_metrics
 
@@ -56,7 +56,7 @@ def describe_run(run: Run, split: str, world: str, folders: Folders) -> Template
         "name": str(run.directory),
         "record": run.record,
         "metrics": compute_metrics(outcomes, dataset.encoding),
-        "interval": compute_interval(margins.compute_auc(), bootstrap_auc([[margins]], np.arange(len(truth)), 500)),
+        "interval": compute_interval(margins.compute_auc(), bootstrap_metric([[margins]], np.arange(len(truth)), 500)),
         "bias": bias,
         "pairs": [
             (format_pair(pairs[index]), "unseen" if is_unseen[index] else "seen", counts[index], accuracies[index])

@@ -24,10 +24,10 @@ import numpy as np
 import torch
 
 from ...errors import UserError
-from ...storage.atomic import write_file
 from ..base import Head
-from .imports import find_imported_files
-from .loading import MODULE_PREFIX, compute_code_digest, get_state_directory, load_plugin_head, write_imported_files
+from .data_files import check_data_files, find_data_files
+from .imports import SourceFile, find_imported_files
+from .loading import MODULE_PREFIX, HeadCode, get_state_directory
 
 _Definition = ast.FunctionDef | ast.ClassDef
 _Scopes = tuple[_Definition, ...]
@@ -320,13 +320,18 @@ def _write_head(head: type[Head], statements: list[str], values: dict[str, objec
     """Write `statements` under the state directory, check that they reproduce `values`, and return the head's name."""
     source = "\n\n".join(statements).encode() + b"\n"
     imports = find_imported_files(source, list(map(Path, sys.path)))
-    digest = compute_code_digest(source, imports)
+    # A notebook has no file, so its data files are relative to the working directory.
+    file = SourceFile(Path(getattr(sys.modules.get(head.__module__), "__file__", None) or "head.py"), source)
+    data_files = find_data_files([file, *imports.values()], [file.path.parent])
+    check_data_files(head, data_files, file.path)
+
+    code = HeadCode(file, head.__name__, imports, data_files)
+    digest = code.digest
     path = get_state_directory() / "heads" / digest[:16] / "head.py"
-    write_imported_files(path, imports)
-    write_file(path, source)
+    code.write_files(path)
 
     try:
-        load_plugin_head(path, head.__name__, trusted=True)
+        HeadCode.read(path, head.__name__).load_class()
     except Exception as error:
         raise _ExportError(f"its copy {path} raises {type(error).__name__}: {error}") from error
     copies = vars(sys.modules[MODULE_PREFIX + digest])

@@ -66,8 +66,9 @@ def _find_module_file(parts: Sequence[str], directories: Sequence[Path]) -> tupl
 class _PrivatePackage(MetaPathFinder, Loader):
     """Imports `files` from memory as submodules of `name`, so only the content that was hashed is executed."""
 
-    def __init__(self, name: str, files: dict[str, SourceFile]) -> None:
+    def __init__(self, name: str, files: dict[str, SourceFile], directory: Path | None) -> None:
         self.name = name
+        self._directory = directory
         self._files = files
         self._top_level_names = {path.partition("/")[0].removesuffix(".py") for path in files}
 
@@ -75,20 +76,19 @@ class _PrivatePackage(MetaPathFinder, Loader):
         package, *parts = fullname.split(".")
         if package != self.name:
             return None
-        if file := self._files.get("/".join(parts) + ".py"):
-            return ModuleSpec(fullname, self, loader_state=file)
+        if (name := "/".join(parts) + ".py") in self._files:
+            return ModuleSpec(fullname, self, loader_state=name)
         prefix = "".join(f"{part}/" for part in parts)
         if any(name.startswith(prefix) for name in self._files):
-            file = self._files.get(f"{prefix}__init__.py")
-            return ModuleSpec(fullname, self, loader_state=file, is_package=True)
+            return ModuleSpec(fullname, self, loader_state=f"{prefix}__init__.py", is_package=True)
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__spec__ and (file := module.__spec__.loader_state):
-            self.execute_file(file, module)
+        if module.__spec__ and (name := module.__spec__.loader_state) in self._files:
+            self.execute_file(name, self._files[name], module)
 
-    def execute_file(self, file: SourceFile, module: ModuleType) -> None:
-        module.__file__ = str(file.path)
+    def execute_file(self, name: str, file: SourceFile, module: ModuleType) -> None:
+        module.__file__ = str(self._directory / name if self._directory else file.path)
         if self._files:
             vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import_module}
         exec(compile(file.content, file.path, "exec"), vars(module))
@@ -102,17 +102,20 @@ class _PrivatePackage(MetaPathFinder, Loader):
         return builtins.__import__(name, globals, locals, fromlist, level)
 
 
-def execute_module(name: str, file: SourceFile, imports: dict[str, SourceFile]) -> ModuleType:
-    """Return the module `name`, executing `file` on the first call. Only this module can import `imports`."""
+def execute_module(name: str, file: SourceFile, imports: dict[str, SourceFile], directory: Path | None) -> ModuleType:
+    """Return the module `name`, executing `file` on the first call. Only this module can import `imports`.
+
+    With `directory`, each `__file__` is in it, while a traceback still names the user's file.
+    """
     if name not in sys.modules:
-        package = _PrivatePackage(f"{name}_imports", imports)
+        package = _PrivatePackage(f"{name}_imports", imports, directory)
         module = ModuleType(name)
         if imports:
             sys.meta_path.append(package)
             module.__package__ = package.name
         sys.modules[name] = module
         try:
-            package.execute_file(file, module)
+            package.execute_file(f"{name}.py", file, module)
         except BaseException:
             del sys.modules[name]
             raise

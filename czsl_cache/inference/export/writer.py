@@ -20,7 +20,7 @@ from ...heads.registry import get_builtin_heads
 from ...images.views import MAX_PATCHES, TARGET_PATCHES
 from ...runtime.logging import logger
 from ...storage.atomic import format_size, require_space
-from ...storage.outputs import OutputFile
+from ...storage.outputs import OutputFile, replace_outputs
 from ...tagging.selection import TagSelector
 from ...tagging.tagger import Tagger
 from ..session import InferenceSession, list_views
@@ -57,10 +57,9 @@ def export_run(
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
         raise UserError(f"Export needs {', '.join(missing)}: pip install 'czsl-cache[onnx]'")
     outputs = [
-        OutputFile(output_directory / name, "an exported run", [run.directory], overwrite)
-        for name in (MODEL_FILE, DESCRIPTION_FILE, SCRIPT_FILE)
+        OutputFile(output_directory / name, "an exported run", [run.id], overwrite)
+        for name in (MODEL_FILE, SCRIPT_FILE, DESCRIPTION_FILE)
     ]
-    model_file, description_file, script_file = outputs
     for output in outputs:
         output.check()
     selector = TagSelector.create(run, target_precision)
@@ -74,15 +73,15 @@ def export_run(
         raise UserError(f"{session.backbone.name} needs {format_size(byte_count)}, over the 2 GB of one ONNX file.")
     require_space(output_directory, byte_count)
     logger.info(f"Exporting {session.backbone.name} with the head of {run.directory}")
-    with model_file.replace() as temporary_path:
-        _write_onnx(graph, session, description, temporary_path)
-        error = _verify_onnx(session, tagger, description, temporary_path)
-        description_file.write(json.dumps(description, indent=1))
-        script_file.write(Path(__file__).with_name("example.py").read_bytes())
+    with replace_outputs(outputs) as (model_path, script_path, description_path):
+        _write_onnx(graph, session, description, model_path)
+        error = _verify_onnx(session, tagger, description, model_path)
+        script_path.write_bytes(Path(__file__).with_name("example.py").read_bytes())
+        description_path.write_bytes(json.dumps(description, indent=1).encode())
     return ExportResult(
         directory=str(output_directory),
-        files=[output.path.name for output in outputs],
-        bytes=model_file.path.stat().st_size,
+        files=[MODEL_FILE, DESCRIPTION_FILE, SCRIPT_FILE],
+        bytes=(output_directory / MODEL_FILE).stat().st_size,
         max_probability_error=error,
     )
 
