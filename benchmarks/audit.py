@@ -90,7 +90,7 @@ def main(
     cached = replace(cached, dataset=replace(cached.dataset, columns=tuple(columns)))
     group_ids = find_group_ids(folders.cache, cached.dataset, cached.keys)
     start = time.perf_counter()
-    audits = audit_columns(cached, features, group_ids, names)
+    audits = audit_columns(cached, features, group_ids, names, min_score=0)
     seconds = time.perf_counter() - start
     start = time.perf_counter()
     pooled = load_pooled(cached, features)

@@ -17,15 +17,15 @@ from ..data.schema import UNKNOWN
 from ..data.splits.groups import hash_texts
 from ..errors import UserError
 from ..runtime.logging import logger, track_progress
-from .label_model import LabelModel
+from .label_model import MAX_NOISE_RATE, LabelModel
 from .probes import compute_probe_scores
 from .projection import project_features
 
 FOLD_COUNT = 5
-LISTED_SHARE = 0.1
-MIN_LISTED_COUNT = 20
-"""Bound the number of a column's suspects whose score is under 0.5."""
 VALUE_SEPARATOR = ";"
+_LOGIT_SCALES = np.geomspace(0.5, 4, 13).tolist()
+_NOISE_RATES = np.geomspace(0.002, MAX_NOISE_RATE, 18).tolist()
+_MAX_CALIBRATION_LOGITS = 1 << 18
 _REMOVAL = 1
 _ADDITION = 2
 """Indices into the edits of a multi-label cell: replacement, removal, addition."""
@@ -67,7 +67,7 @@ class ColumnAudit:
         row = self.rows[index]
         values = self.column.values
         edited = {*self.column.targets[row].tolist(), int(self.added[index])} - {int(self.removed[index]), UNKNOWN}
-        probability = (1 + math.tanh(float(self.log_odds[index]) / 2)) / 2  # A sigmoid that cannot overflow.
+        probability = float(_compute_sigmoid(self.log_odds[index]))
         return Suspect(
             image=images[row],
             column=self.column.name,
@@ -75,6 +75,10 @@ class ColumnAudit:
             suggestion=VALUE_SEPARATOR.join(values[value] for value in sorted(edited)),
             score=round(probability, 6),
         )
+
+
+def _compute_sigmoid(log_odds: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(log_odds.astype(np.float64) / 2)) / 2  # It cannot overflow.
 
 
 def assign_folds(group_ids: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -119,12 +123,38 @@ def _concatenate_blocks(blocks: list[Tensor]) -> np.ndarray:
     return torch.cat(blocks).cpu().numpy()
 
 
-def _find_suspects(model: LabelModel) -> ColumnAudit:
+def _fit_calibration(model: LabelModel) -> tuple[float, float]:
+    """Return the factor of the out-of-fold logits and the noise rate under which a sample of the cells is likeliest.
+
+    Weight decay shrinks the logits of a small table, and the rate that is fitted with them is then too low.
+    """
+    is_multi_label = model.column.is_multi_label
+    max_row_count = _MAX_CALIBRATION_LOGITS // len(model.column.values)
+    stride = math.ceil(model.column.is_known.sum() / max_row_count)
+    blocks = [(logits[::stride].clone(), is_label[::stride].clone()) for _, logits, is_label in model.iterate_logits()]
+    logits, is_label = (torch.cat(parts) for parts in zip(*blocks, strict=True))
+    rates = logits.new_tensor(_NOISE_RATES)[:, None]
+
+    log_likelihoods = []
+    for scale in _LOGIT_SCALES:
+        scaled = scale * logits
+        if is_multi_label:
+            log_correct = F.logsigmoid(torch.where(is_label, scaled, -scaled)).sum(1)
+        else:
+            log_correct = scaled.log_softmax(1)[is_label]
+        log_ratios = score_cells(scaled, is_label, is_multi_label, noise_rate=0.5).log_odds
+        log_likelihoods.append((log_correct + (1 - rates).log() + F.softplus(log_ratios + rates.logit())).sum(1))
+    scale_index, rate_index = divmod(int(torch.stack(log_likelihoods).argmax()), len(_NOISE_RATES))
+    return _LOGIT_SCALES[scale_index], _NOISE_RATES[rate_index]
+
+
+def _find_suspects(model: LabelModel, min_score: float) -> ColumnAudit:
     row_blocks = []
     score_blocks = []
+    scale, noise_rate = _fit_calibration(model)
     for block_rows, logits, is_label in model.iterate_logits():
         row_blocks.append(block_rows)
-        score_blocks.append(score_cells(logits, is_label, model.column.is_multi_label, model.noise_rate))
+        score_blocks.append(score_cells(scale * logits, is_label, model.column.is_multi_label, noise_rate))
 
     rows = _concatenate_blocks(row_blocks)
     log_odds = _concatenate_blocks([scores.log_odds for scores in score_blocks])
@@ -132,14 +162,13 @@ def _find_suspects(model: LabelModel) -> ColumnAudit:
     removed = _concatenate_blocks([scores.removed for scores in score_blocks])
     added = _concatenate_blocks([scores.added for scores in score_blocks])
 
-    max_count = max(MIN_LISTED_COUNT, round(LISTED_SHARE * len(rows)), np.sum(log_odds > 0))
     order = np.argsort(-log_odds, kind="stable")
-    order = order[gain[order] > 0][:max_count]
+    order = order[(gain[order] > 0) & (_compute_sigmoid(log_odds[order]) >= min_score)]
     return ColumnAudit(model.column, rows[order], log_odds[order], removed[order], added[order])
 
 
 def audit_columns(
-    cached: CachedDataset, features: Iterable[Feature], group_ids: np.ndarray, names: Sequence[str] = ()
+    cached: CachedDataset, features: Iterable[Feature], group_ids: np.ndarray, names: Sequence[str], min_score: float
 ) -> list[ColumnAudit]:
     """Return the suspects of the columns `names`, or of all. Rows with equal `group_ids` are held out together."""
     folds = assign_folds(group_ids, cached.keys)
@@ -160,7 +189,7 @@ def audit_columns(
             others = [other for other in all_columns if other is not column]
             model = LabelModel(column, others, probe, group_ids, folds)
             model.fit_labels()
-            audits.append(_find_suspects(model))
+            audits.append(_find_suspects(model, min_score))
             advance(1)
     return audits
 

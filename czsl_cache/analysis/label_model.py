@@ -131,11 +131,6 @@ class LabelModel:
         self._weights = {name: w.repeat(fold_count, 1, 1).to(device).requires_grad_() for name, w in initial.items()}
         self._noise_logits = torch.full((2,), -2.0, device=device, requires_grad=True)
 
-    @property
-    def noise_rate(self) -> float:
-        """The fitted fraction of wrong labels."""
-        return MAX_NOISE_RATE * float(self._noise_logits.detach().sigmoid().sum())
-
     def _encode_targets(self, rows: Tensor) -> Tensor:
         """Return the mask [rows, values] of the labels."""
         mask = torch.zeros(len(rows), len(self.column.values) + 1, dtype=torch.bool, device=rows.device)

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from ..data.schema import OBJ_COLUMN, ColumnSchema
@@ -110,7 +110,15 @@ class QueryParser:
             texts += [columns[column].values[value] for value in values]
         self._stems = _build_stems(texts)
 
+        self._compounds: dict[str, list[str]] = {}
+        """The adjacent words of the labels, by their joined spelling in either number."""
+        for text in texts:
+            for first, second in pairwise(_split_words(text)):
+                self._compounds |= {first + form: [first, second] for form in (second, *_list_singulars(second))}
+
         self._phrases: dict[frozenset[str], list[_Entry]] = defaultdict(list)
+        self._leading_phrases: dict[frozenset[str], list[_Entry]] = defaultdict(list)
+        """The first words of attributes, as `navy` of `Navy Blue`. They count only where no other phrase does."""
         for column, values in enumerate(known_values):
             for value in values:
                 self._index_label(column, value)
@@ -129,6 +137,28 @@ class QueryParser:
                 entry = _Entry(column, value, set(phrase) == set(label_words), frozenset(variant))
                 self._phrases[self._get_key(variant)].append(entry)
 
+        for length in range(1, len(label_words) if column != OBJ_COLUMN else 0):
+            phrase = label_words[:length]
+            if phrase[-1] not in _STOP_WORDS | _NEGATIONS:
+                self._leading_phrases[self._get_key(phrase)].append(_Entry(column, value, False, frozenset(phrase)))
+
+    def _respell_compounds(self, words: list[str]) -> list[str]:
+        """Return `words` joined or divided as the labels have them: `t shirt` for `Tshirts`, and the reverse."""
+        respelled: list[str] = []
+        for word in words:
+            joined = "".join([*respelled[-1:], word])
+            if respelled and self._get_stem(joined) in self._stems and not self._divide_word(joined):
+                respelled[-1] = joined
+            elif self._get_stem(word) in self._stems:
+                respelled.append(word)
+            else:
+                respelled += self._divide_word(word) or [word]
+        return respelled
+
+    def _divide_word(self, word: str) -> list[str] | None:
+        forms = [word, *_list_singulars(word)]
+        return next((self._compounds[form] for form in forms if form in self._compounds), None)
+
     def _get_stem(self, word: str) -> str:
         for form in [word, *_list_singulars(word)]:
             if form in self._stems:
@@ -141,7 +171,8 @@ class QueryParser:
     def _find_matches(self, words: Sequence[str]) -> list[_Match]:
         """An object covers its kinds. An attribute does so only if no label is the full phrase."""
         word_set = set(words)
-        all_entries = self._phrases.get(self._get_key(words), [])
+        key = self._get_key(words)
+        all_entries = self._phrases.get(key) or self._leading_phrases.get(key, [])
         matches = []
         for column in {entry.column for entry in all_entries}:
             entries = [entry for entry in all_entries if entry.column == column]
@@ -168,7 +199,7 @@ class QueryParser:
 
     def parse_query(self, text: str) -> ParsedQuery:
         """Match the longest phrases from the end of `text`, where English has the noun."""
-        words = _split_words(text)
+        words = self._respell_compounds(_split_words(text))
         terms: list[Term] = []
         unknown_words: list[str] = []
         conjunction = ""

@@ -8,7 +8,7 @@ import torch
 from ..analysis.audit import Suspect, audit_columns, rank_suspects
 from ..analysis.audit_page import DEFAULT_CARD_COUNT, render_audit_page
 from ..analysis.search import ImageSearch, SearchResult
-from ..artifacts.loading import open_run_store
+from ..artifacts.loading import join_run_features, open_run_store
 from ..artifacts.recipe import Recipe
 from ..artifacts.run import load_finished_runs
 from ..cache.cached_dataset import CachedDataset
@@ -25,7 +25,7 @@ from ..storage.outputs import OutputFile
 from ..storage.tables import write_csv
 from ..text import normalize_label
 from ..training.selection import resolve_cached_settings, select_store
-from .arguments import PathLike, convert_names, validate_integer
+from .arguments import DEFAULT_MIN_SCORE, PathLike, convert_names, validate_integer
 
 
 def open_audit_features(
@@ -52,6 +52,7 @@ def audit(
     *,
     columns: str | Sequence[str] | None = None,
     top: int | None = None,
+    min_score: float = DEFAULT_MIN_SCORE,
     out: PathLike | None = None,
     overwrite: bool = False,
     device: str | None = None,
@@ -64,6 +65,7 @@ def audit(
         backbone: The backbone whose cached features to use. By default, it is selected as for `train`.
         columns: The label columns to audit. By default, all.
         top: The maximum number of suspects. By default, all, of which a page shows 100 for each column.
+        min_score: The lowest score of a suspect, from 0 to 1. By default, 0.25.
         out: A .csv file, or an .html page of thumbnails, to write.
         overwrite: Replace an `out` that was edited, or written from other inputs.
         device: A torch device such as `cpu` or `cuda:1`. By default, the fastest available.
@@ -80,6 +82,8 @@ def audit(
     """
     folders = folders or Folders()
     top = None if top is None else validate_integer("top", top, 1)
+    if not 0 <= min_score <= 1:
+        raise UserError(f"{format_parameter('min_score')} must be from 0 to 1; got {min_score}.")
     if out and Path(out).suffix.lower() not in (".csv", ".html", ".htm"):
         raise UserError(f"{format_parameter('out')} must end in .csv or .html; got {out}.")
     cached, features = open_audit_features(data, backbone, folders, select_device(device))
@@ -96,7 +100,7 @@ def audit(
         output.check()
     feature_names = ", ".join(sorted(map(str, features)))
     logger.info(f"Auditing {len(dataset):,} images of {dataset.name} with {cached.store.name} ({feature_names})")
-    audits = audit_columns(cached, features, find_group_ids(folders.cache, dataset, cached.keys), names)
+    audits = audit_columns(cached, features, find_group_ids(folders.cache, dataset, cached.keys), names, min_score)
     ranked = rank_suspects(audits, dataset.images, top)
     suspects = [suspect for _, suspect in ranked]
     if output and output.path.suffix.lower() == ".csv":
@@ -138,7 +142,8 @@ def load_search(
     finished_run = load_finished_runs(Path(run))[0]
     dataset, keys = load_readable_rows(str(data), folders)
     store = open_run_store(finished_run, dataset, folders.cache, trust_code)
-    image_search = ImageSearch(finished_run, CachedDataset(dataset, keys, store, select_device(device)), trust_code)
+    cached = join_run_features(dataset, keys, store, select_device(device))
+    image_search = ImageSearch(finished_run, cached, trust_code)
     if preload:
         image_search.load_towers()
     return image_search

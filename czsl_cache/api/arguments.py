@@ -13,6 +13,7 @@ PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 RESAMPLING_UNITS = ("images", "pairs")
 TOPK_RANGE = (1, 100)
 SPLIT_POLICIES = ("random", "compositional")
+DEFAULT_MIN_SCORE = 0.25
 SHARE_RANGE = (0.01, 0.3)
 TABLE_FORMATS = ("table", "csv", "markdown", "latex")
 SAMPLES_RANGE = (100, 100_000)

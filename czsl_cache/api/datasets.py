@@ -8,7 +8,8 @@ from ..artifacts.run import load_stored_labels
 from ..data.check import DatasetSummary, summarize_dataset
 from ..data.description import Description, format_relative_path
 from ..data.initialization import InitResult, write_description
-from ..data.readers.guessing import create_columns_error
+from ..data.readers.formats import list_parquet_files, read_any_table
+from ..data.readers.guessing import create_columns_error, guess_columns
 from ..data.readers.pattern import get_attr_fields
 from ..data.sources import has_labels_file
 from ..data.splits.generation import DEFAULT_SHARE, describe_grouping
@@ -125,11 +126,12 @@ def init_data(
     """Write a `dataset.toml` that describes a table, or a directory tree, as it is. `source` is not modified.
 
     Args:
-        source: A CSV, xlsx or Parquet table or, with `pattern`, the directory of the images.
+        source: A CSV, xlsx or Parquet table; a directory or a pattern with `*` of Parquet files; or, with `pattern`,
+            the directory of the images.
         images: The directory that holds the images at any depth. By default, the table's directory.
-        image_column: The column with each image's path, file name or stem.
-        obj_column: The column with the objects.
-        attr_columns: One or several attribute columns. Pairs are formed with the first.
+        image_column: The column with each image's path, file name or stem. By default, it is guessed.
+        obj_column: The column with the objects. By default, it is guessed.
+        attr_columns: One or several attribute columns. Pairs are formed with the first. By default, they are guessed.
         group_column: The column whose equal values stay in one split, or `none`. By default, it is detected.
         set_column: The column with `train`, `val` and `test`, or `none`. By default, it is detected.
         sheet: The sheet of a workbook. By default, the one that has the columns.
@@ -159,15 +161,24 @@ def init_data(
             raise UserError(f"{_format_option(unused[0])} is for a table, not for {format_parameter('pattern')}.")
         get_attr_fields(pattern)
         values = {"images": format_relative_path(source, out), "pattern": pattern}
-    elif source.is_dir():
+    elif source.is_dir() and not list_parquet_files(source):
         raise UserError(f"{source} is a directory. Pass a table, or {format_parameter('pattern', '{obj}/{attr}')}.")
-    elif missing := [_format_option(name) for name, value in columns.items() if not value]:
-        message = f"{source} also needs {', '.join(missing)}."
-        raise create_columns_error(source, (), image_directory, encoding, sheet, message)
     else:
+        if not all(columns.values()):
+            table = read_any_table(source, (), encoding, sheet)
+            guess = guess_columns(
+                table, image_directory, image_column, obj_column, attr_names, [group_column, set_column]
+            )
+            guessed = {"image_column": guess.image, "obj_column": guess.obj, "attr_columns": guess.attrs}
+            if missing := [_format_option(name) for name, value in guessed.items() if not value]:
+                message = f"{source} also needs {', '.join(missing)}, which could not be guessed."
+                raise create_columns_error(source, (), image_directory, encoding, sheet, message)
+            options |= guessed
+            image_directory = image_directory if images else guess.image_directory or image_directory
         values = {"table": format_relative_path(source, out), "images": format_relative_path(image_directory, out)}
     description = Description.check(options | values | {"split": policy}, "argument")
-    return attach_formatter(write_description(description, out, overwrite), format_data_init)
+    result = write_description(description, out, overwrite, requires_images=bool(images))
+    return attach_formatter(result, format_data_init)
 
 
 def _format_option(name: str) -> str:

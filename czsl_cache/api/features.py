@@ -10,7 +10,7 @@ from ..backbones.registry import canonicalize_name, load_backbone
 from ..cache import importing
 from ..cache.cached_dataset import CachedDataset, format_extraction_hint, list_dataset_stores
 from ..cache.importing import ImportResult
-from ..cache.labelled import load_labelled_keys
+from ..cache.labelled import load_cached_dataset, load_labelled_keys
 from ..cache.store import Feature
 from ..data.dataset import SPLITS, UNSPLIT
 from ..data.loading import load_dataset
@@ -110,7 +110,7 @@ def import_embeddings(file: PathLike, data: PathLike, backbone: str, *, folders:
     """Store embeddings that another program computed.
 
     Args:
-        file: A .npz file with the arrays `image` (the names as in the labels) and `pooled` [N, D].
+        file: A .npz file with the arrays `image` (the table's ids, or the files' paths) and `pooled` [N, D].
         data: A data set's name or path. No image files are needed.
         backbone: The model that computed the embeddings.
         folders: The data, cache and runs directories. By default, `Folders()`.
@@ -123,4 +123,5 @@ def import_embeddings(file: PathLike, data: PathLike, backbone: str, *, folders:
         RunError: The cache cannot be written.
     """
     folders = folders or Folders()
-    return importing.import_embeddings(Path(file), load_dataset(data, folders.data), backbone, folders.cache)
+    dataset = load_cached_dataset(data, folders, is_importing=True)
+    return importing.import_embeddings(Path(file), dataset, backbone, folders.cache)

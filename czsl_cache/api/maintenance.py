@@ -70,12 +70,12 @@ def remove_cache(
         UserError: Neither `backbone` nor `data` is given, or the cache has no such features.
         RunError: `confirm` returned False.
     """
-    from ..data.loading import load_dataset  # Listing the cache does not need the readers.
+    from ..cache.labelled import load_cached_dataset  # Listing the cache does not need the readers.
 
     if not (backbone or data):
         raise UserError(f"Name a backbone or {format_parameter('data')}. `czsl cache list` shows them.")
     folders = folders or Folders()
-    dataset = load_dataset(data, folders.data) if data else None
+    dataset = load_cached_dataset(data, folders) if data else None
     plan = DeletionPlan(folders.cache, backbone, feature, dataset)
     store_names = ", ".join(store.name for store in plan.stores)
     if confirm and not confirm(f"Delete {format_size(plan.byte_count)} of features from {store_names}?"):

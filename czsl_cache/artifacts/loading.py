@@ -13,15 +13,16 @@ from ..backbones.base import Backbone
 from ..backbones.restoring import restore_backbone
 from ..backbones.text import TextEncoder
 from ..backbones.timm_models import TUNED_WEIGHTS_FILE
-from ..cache.cached_dataset import CachedDataset, format_extraction_hint
+from ..cache.cached_dataset import CachedDataset, format_extraction_hint, list_dataset_stores
 from ..cache.memo import Memo, Tensors
-from ..cache.store import DERIVED_DIRECTORY, Store, find_store
+from ..cache.store import DERIVED_DIRECTORY, IMPORTED_FEATURE, Store, find_store
 from ..data.dataset import TRAIN, Dataset
 from ..data.schema import Vocabulary
 from ..errors import NotCachedError, UserError
 from ..heads import Context, Head
 from ..heads.plugins.loading import parse_head_file
 from ..heads.registry import find_head, get_builtin_heads
+from ..heads.state import load_state
 from ..runtime.device import select_dtype
 from ..settings import Settings
 from ..storage.documents import compute_short_digest
@@ -87,9 +88,10 @@ def load_weights(head: Head, path: Path) -> np.ndarray | None:
     state = read_tensors(path)[0]
     mask = state.pop(_MASK_KEY, None)
     try:
-        head.load_state_dict(state)
+        load_state(head, state, head.context.device)
     except RuntimeError as error:
-        raise UserError(f"{path} contains another head, or one with other settings.") from error
+        reason = " ".join(str(error).split("\n")[1:]).strip()
+        raise UserError(f"{path} does not fit {type(head).__name__} with these settings: {reason}") from error
     return None if mask is None else mask.numpy()
 
 
@@ -132,6 +134,23 @@ def open_run_store(run: Run, dataset: Dataset, cache_directory: Path, trust_code
         )
     # The run's own description applies, because a later extraction may add a text tower to the store.
     return Store.from_description(store.directory, expected)
+
+
+def join_run_features(dataset: Dataset, keys: np.ndarray, store: Store, device: torch.device) -> CachedDataset:
+    """Return another data set joined to the run's `store`.
+
+    Each import is a separate store, so for a run on one it is joined to its own import under the same backbone name.
+    """
+    stores = [store]
+    if store.is_imported:
+        for other in list_dataset_stores(store.directory.parent, dataset):
+            is_same_model = other.name == store.name and other.spec.shapes == store.spec.shapes
+            if other.is_imported and is_same_model and other.identity.get("weights") == store.identity.get("weights"):
+                stores.append(other)
+    candidates = [CachedDataset(dataset, keys, candidate, device) for candidate in stores]
+    if len(candidates) == 1:
+        return candidates[0]
+    return next((c for c in candidates if not c.get_table(IMPORTED_FEATURE).is_missing.any()), candidates[0])
 
 
 def restore_run(

@@ -19,7 +19,7 @@ from ..storage.arrays import read_arrays, write_arrays
 from ..storage.documents import compute_short_digest, read_json, write_json
 from .records import Calibration, DatasetRecord, RunRecord, TrainResult
 
-FORMAT = 2
+FORMAT = 3
 RECORD_FILE = "run.json"
 LABELS_FILE = "labels.npz"
 OUTCOMES_FILE = "outcomes.npz"

@@ -1,5 +1,6 @@
 """A data set joined to one store, with feature tables and text towers that later runs in the process reuse."""
 
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -76,7 +77,8 @@ class CachedDataset:
             is_missing = np.any([self.get_table(feature).is_missing for feature in missing], axis=0)
             hint = format_extraction_hint(self.dataset, self.backbone_name, missing, self.cache_directory)
             if self.store.is_imported:
-                hint = f"Import embeddings for {self.dataset.source} with `czsl cache import`."
+                arguments = shlex.join(["--data", self.dataset.source, "--backbone", self.store.name])
+                hint = f"Import their embeddings with:\n  czsl cache import FILE.npz {arguments}"
             raise NotCachedError(
                 f"{is_missing.sum():,} of the {len(is_missing):,} images of {self.dataset.name} (such as "
                 f"{self.dataset.images[is_missing.argmax()]}) lack some of the {self.store.name} features "

@@ -3,6 +3,7 @@
 Such a name may be a row number, which every table has. So an import belongs to the labels that it was made for.
 """
 
+from collections.abc import Collection
 from pathlib import Path
 
 from ..data.dataset import Dataset
@@ -20,7 +21,7 @@ from .manifest import (
 MIN_OWN_AGREEMENT = 0.5
 """A label file keeps its own import while more than this fraction of the shared names have their object."""
 MIN_OTHER_AGREEMENT = 0.9
-"""A copy, a subset or a split of it needs more than this fraction with their attribute and their object."""
+"""A copy, a subset or a split of it, and any table of row numbers, needs more than this fraction with their pair."""
 
 
 def get_row_labels(dataset: Dataset) -> dict[str, tuple[str, str]]:
@@ -44,9 +45,10 @@ def find_own_import(cache: Path, dataset: Dataset) -> Manifest | None:
 
     manifest = read_manifest(path)
     imported_labels = manifest["labels"]
-    matches = [
-        obj == imported_labels[name][1] for name, (_, obj) in get_row_labels(dataset).items() if name in imported_labels
-    ]
+    row_labels = get_row_labels(dataset)
+    if _are_row_numbers(imported_labels):
+        return manifest if _count_agreeing_rows(row_labels, manifest) else None
+    matches = [obj == imported_labels[name][1] for name, (_, obj) in row_labels.items() if name in imported_labels]
     return manifest if sum(matches) > MIN_OWN_AGREEMENT * len(matches) else None
 
 
@@ -74,6 +76,10 @@ def find_import(cache: Path, dataset: Dataset) -> Manifest | None:
     return next(iter(best_manifests.values())) if len(best_manifests) == 1 else None
 
 
+def _are_row_numbers(names: Collection[str]) -> bool:
+    return any(set(names) == set(map(str, range(start, start + len(names)))) for start in (0, 1))
+
+
 def _has_imported_keys(manifest: Manifest) -> bool:
     return any(key and not fingerprint for key, fingerprint in manifest["images"].values())
 
@@ -82,4 +88,7 @@ def _count_agreeing_rows(row_labels: dict[str, tuple[str, str]], manifest: Manif
     """Return the number of rows that have the labels of the import, or 0 if they are too few of the shared names."""
     imported_labels = manifest["labels"]
     matches = [labels == tuple(imported_labels[name]) for name, labels in row_labels.items() if name in imported_labels]
+    may_be_renumbered = len(row_labels) < len(imported_labels) and _are_row_numbers(row_labels)
+    if may_be_renumbered and not all(matches):  # Deleting a row would give each later one the embedding of another.
+        return 0
     return sum(matches) if sum(matches) > MIN_OTHER_AGREEMENT * len(matches) else 0

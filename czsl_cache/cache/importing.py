@@ -20,7 +20,7 @@ from .imported_keys import find_own_import, get_row_labels
 from .indexing import ImageIndex, index_images, update_manifest
 from .manifest import edit_manifest, get_import_manifest_path, register_source
 from .signatures import load_signatures, needs_signatures
-from .store import Feature, Store
+from .store import IMPORTED_FEATURE, Store
 
 _SHARD_ROW_COUNT = 16384
 
@@ -66,7 +66,7 @@ def import_embeddings(path: Path, dataset: Dataset, backbone_name: str, cache: P
         backbone.save_companions(store.directory)
     for start in range(0, len(rows), _SHARD_ROW_COUNT):
         batch = slice(start, start + _SHARD_ROW_COUNT)
-        store.add_rows(Feature("crop", "pooled"), keys[batch], pooled[rows[batch]], "imported", "unknown")
+        store.add_rows(IMPORTED_FEATURE, keys[batch], pooled[rows[batch]], "imported", "unknown")
     update_manifest(cache, dataset, image_index, store_ids=[store.id])
     _record_imported_keys(cache, dataset, image_index, fileless_rows, store)
     if needs_signatures(dataset):
@@ -118,8 +118,12 @@ def _align_embeddings(dataset: Dataset, path: Path) -> np.ndarray:
         first_row = rows.setdefault(normalize_image_name(name), row)
         if first_row != row and (pooled[first_row] != pooled[row]).any():
             raise UserError(f"{path} has two different embeddings for {name}. Keep one.")
-    if missing := [name for name in dataset.images if name not in rows]:
+    ids = dataset.images if dataset.ids is None else dataset.ids
+    indices = [
+        rows.get(name, rows.get(normalize_image_name(id_), -1)) for name, id_ in zip(dataset.images, ids, strict=True)
+    ]
+    if missing := [id_ for id_, index in zip(ids, indices, strict=True) if index < 0]:
         raise UserError(f"{path} has no embedding for these images. Name them as the labels do:{format_items(missing)}")
-    pooled = pooled[[rows[name] for name in dataset.images]]
+    pooled = pooled[indices]
     require_finite_rows(path, dataset.images.tolist(), pooled)
     return pooled

@@ -1,6 +1,5 @@
 """The content key of each row of a data set, from its file or from a manifest. A file always overrides its entry."""
 
-import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import numpy as np
 from ..data.dataset import Dataset
 from ..errors import RunError
 from ..images.decoding import compute_content_keys
+from ..images.embedded import stat_image
 from ..images.files import scan_image_files
 from .imported_keys import find_import
 from .manifest import (
@@ -46,7 +46,7 @@ class ImageIndex:
     absent_names: list[str] | None = None
     """The names in the directory's manifest that have no file; None unless a description listed the directory."""
     is_manifest_outdated: bool = False
-    """Whether the directory has a manifest, and its files have changed since."""
+    """Whether the directory's files differ from its manifest."""
 
     def get_current_keys(self) -> np.ndarray:
         """Return `keys`, with an empty key for each unhashed row."""
@@ -105,7 +105,7 @@ def scan_images(cache: Path, dataset: Dataset) -> ImageIndex:
     if dataset.has_description_file and not absent_rows:
         index.absent_names = _list_absent_names(dataset, manifest)
     has_other_files = index.absent_names not in (None, manifest["absent"])
-    index.is_manifest_outdated = bool(manifest["images"]) and (has_other_files or bool(index.unhashed))
+    index.is_manifest_outdated = has_other_files or bool(index.unhashed)
     if absent_rows:
         _resolve_absent_rows(cache, dataset, index, absent_rows, has_manifest=bool(manifest["images"]))
     return index
@@ -118,10 +118,10 @@ def _get_file_entry(manifest: Manifest, name: str) -> tuple[str, str]:
 
 
 def _get_fingerprint(name: str, path: str) -> str:
-    status = os.stat(path)
-    # The suffix is the version of the content key of TIFF files.
-    suffix = " 2" if name.lower().endswith((".tif", ".tiff")) else ""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}{suffix}"
+    status = stat_image(path)
+    # The last number is the version of the content keys. Only a JPEG's has never changed.
+    version = "" if name.lower().endswith((".jpg", ".jpeg")) else " 3"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}{version}"
 
 
 def _select_names(entries: dict[str, str], names: list[str]) -> dict[str, str]:
@@ -197,7 +197,7 @@ def update_manifest(
 
 
 def refresh_manifest(cache: Path, dataset: Dataset, index: ImageIndex) -> None:
-    """Record the files that were modified, renamed or deleted since extraction.
+    """Record the files that were added, modified, renamed or deleted since the last command.
 
     Otherwise their earlier state would return when the images are removed. A read-only cache is left as it is.
     """

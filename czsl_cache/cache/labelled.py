@@ -7,33 +7,51 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.dataset import Dataset
-from ..data.loading import NoImagesError, build_dataset, read_source_table
+from ..data.dataset import UNSPLIT, Dataset
+from ..data.loading import build_dataset, read_source_table
+from ..data.readers.image_column import NoImagesError
 from ..data.sources import DataSource, find_source
 from ..data.splits import generation
 from ..data.splits.leaks import describe_leaks, exclude_leaks, find_leaks
 from ..directories import Folders
-from ..errors import UserError
+from ..errors import UserError, format_count
 from ..runtime.logging import logger
 from . import manifest
+from .imported_keys import find_import, find_own_import
 from .indexing import ImageIndex, index_images, refresh_manifest
 from .signatures import find_group_ids, find_relations, needs_signatures
 
 
-def load_cached_dataset(data: str | Path, folders: Folders) -> Dataset:
-    """Return a data set as its labels give it. If its directory has no images, the cache provides their names."""
+def load_cached_dataset(data: str | Path, folders: Folders, is_importing: bool = False) -> Dataset:
+    """Return a data set as its labels give it.
+
+    If a description's directory has no images, the cache provides their names. Failing that, its ids are the names,
+    provided that embeddings were imported for them or, with `is_importing`, are about to be.
+    """
     source = find_source(data, folders.data)
     try:
         return _build_dataset(source, manifest.get_manifest_path(folders.cache, source.roots[0]))
-    except NoImagesError:
+    except NoImagesError as error:
         if source.description.pattern:  # It has no labels by which a moved data set could be recognised.
             raise
-        for path in manifest.list_manifest_paths(folders.cache):
-            with suppress(UserError):
-                dataset = _build_dataset(source, path)
-                if manifest.has_labels(path, manifest.hash_labels(dataset)):
-                    return dataset
-        raise
+        by_id = build_dataset(source, read_source_table(source, uses_files=False)).dataset
+        if is_importing or find_own_import(folders.cache, by_id):
+            return by_id
+        if moved := _find_moved_dataset(source, folders.cache):
+            return moved
+        if find_import(folders.cache, by_id):
+            return by_id
+        raise NoImagesError(f"{error}\nTo use embeddings instead of images, run `czsl cache import`.") from error
+
+
+def _find_moved_dataset(source: DataSource, cache_directory: Path) -> Dataset | None:
+    """Return the data set with the image names of a manifest in which its labels are recorded."""
+    for path in manifest.list_manifest_paths(cache_directory):
+        with suppress(UserError):
+            dataset = _build_dataset(source, path)
+            if manifest.has_labels(path, manifest.hash_labels(dataset)):
+                return dataset
+    return None
 
 
 def _build_dataset(source: DataSource, manifest_path: Path) -> Dataset:
@@ -68,10 +86,15 @@ def load_readable_rows(data: str | Path, folders: Folders) -> tuple[Dataset, np.
 def load_labelled_keys(data: str, folders: Folders) -> tuple[Dataset, np.ndarray]:
     """Return a data set with its split completed, and its images' content keys.
 
-    Skipped images, and copies that would leak into val or test, are omitted. Other rows that would leak are UNSPLIT.
+    Unlabelled and skipped images, and copies that would leak into val or test, are omitted. Other rows that would leak
+    are UNSPLIT.
     """
-    given, image_index = load_indexed_dataset(data, folders)
-    keys = image_index.keys
+    all_rows, image_index = load_indexed_dataset(data, folders)
+    is_labelled = all_rows.is_labelled
+    if unlabelled_count := np.sum(~is_labelled):
+        logger.info(f"Leaving out {format_count(unlabelled_count, 'image')} without any label.")
+    given = all_rows.select_rows(is_labelled)
+    keys = image_index.keys[is_labelled]
     is_kept = _find_readable_rows(given, image_index)
     if not needs_signatures(given):
         return given.select_rows(is_kept), keys[is_kept]
@@ -98,10 +121,18 @@ def attach_embedding_digests(dataset: Dataset, image_index: ImageIndex) -> Datas
 
 
 def split_dataset(cache_directory: Path, dataset: Dataset, seed: int, share: float) -> Dataset:
-    """Return the generated split of a data set whose images are not yet indexed."""
+    """Return the generated split of a data set whose images are not yet indexed. Unlabelled rows stay UNSPLIT."""
     image_index = index_images(cache_directory, dataset)
-    dataset = attach_embedding_digests(dataset, image_index)
-    return generation.complete_split(dataset, find_group_ids(cache_directory, dataset, image_index.keys), seed, share)
+    labelled = attach_embedding_digests(dataset, image_index).select_rows(dataset.is_labelled)
+    group_ids = find_group_ids(cache_directory, labelled, image_index.keys[dataset.is_labelled])
+    return adopt_labelled_split(dataset, generation.complete_split(labelled, group_ids, seed, share))
+
+
+def adopt_labelled_split(dataset: Dataset, labelled: Dataset) -> Dataset:
+    """Return `dataset` with the split of `labelled`, which has its labelled rows. The others are UNSPLIT."""
+    split = np.full_like(dataset.split, UNSPLIT)
+    split[dataset.is_labelled] = labelled.split
+    return replace(dataset, split=split, split_origin=labelled.split_origin, leak_counts=labelled.leak_counts)
 
 
 def make_grouped_folds(dataset: Dataset, keys: np.ndarray, cache_directory: Path, count: int) -> list[Dataset]:

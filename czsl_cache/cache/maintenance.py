@@ -11,6 +11,7 @@ from typing import TypedDict
 import numpy as np
 
 from ..data.dataset import Dataset
+from ..directories import Folders
 from ..errors import DamagedFileError, UserError, create_unknown_name_error, format_items
 from ..storage.atomic import PARTIAL_SUFFIX
 from .indexing import index_images
@@ -124,10 +125,10 @@ def _list_shards(store: Store, feature_name: str | None = None) -> list[Path]:
     return [path for feature in features for path in store.list_shard_paths(feature)]
 
 
-def _load_other_datasets(dataset: Dataset, sources: Iterable[str]) -> dict[str, Dataset]:
+def _load_other_datasets(cache: Path, dataset: Dataset, sources: Iterable[str]) -> dict[str, Dataset]:
     """Load the `sources` of the manifest of `dataset` that still exist and are other label files."""
-    from ..data.loading import load_dataset  # Listing the cache does not need the readers.
-    from ..data.sources import has_labels_file
+    from ..data.sources import has_labels_file  # Listing the cache does not need the readers.
+    from .labelled import load_cached_dataset
 
     other_datasets = {}
     for source in sources:
@@ -135,7 +136,7 @@ def _load_other_datasets(dataset: Dataset, sources: Iterable[str]) -> dict[str, 
         if not path.is_absolute():  # A built-in data set, whose labels are in the manifest's directory or its parent.
             path = dataset.roots[0] if has_labels_file(dataset.roots[0]) else dataset.roots[0].parent
         if source != dataset.source and (path.is_file() or has_labels_file(path)):
-            other = load_dataset(path, path.parent)
+            other = load_cached_dataset(path, Folders(path.parent, cache))
             if other.label_path != dataset.label_path:
                 other_datasets[source] = other
     return other_datasets
@@ -167,7 +168,9 @@ def _find_exclusive_keys(cache: Path, dataset: Dataset, manifest: Manifest, shar
     keys -= {key.encode() for name, (key, _) in manifest["images"].items() if name in shared_names}
     own_paths = {get_directory_manifest_path(cache, dataset), get_import_manifest_path(cache, dataset)}
     for path in set(list_manifest_paths(cache)) - own_paths:
-        keys -= {key.encode() for key, _ in read_manifest(path)["images"].values()}
+        other = read_manifest(path)
+        if other["sets"]:  # Otherwise its directory was only read, and not extracted.
+            keys -= {key.encode() for key, _ in other["images"].values()}
     return keys
 
 
@@ -214,7 +217,7 @@ class DeletionPlan:
         """
         manifest_path = get_directory_manifest_path(cache, dataset)
         manifest = read_manifest(manifest_path)
-        other_datasets = _load_other_datasets(dataset, manifest["sets"])
+        other_datasets = _load_other_datasets(cache, dataset, manifest["sets"])
         shared_names = {name for other in other_datasets.values() for name in other.images}
         removed_keys = _find_exclusive_keys(cache, dataset, manifest, shared_names)
 

@@ -44,6 +44,10 @@ class Feature(NamedTuple):
         return f"{self.view}/{self.kind}"
 
 
+IMPORTED_FEATURE = Feature("crop", "pooled")
+"""The only feature of an import."""
+
+
 @dataclass(frozen=True)
 class Store:
     directory: Path

@@ -3,7 +3,9 @@
 import errno
 import gc
 import os
+import signal
 import sys
+import threading
 from typing import NoReturn
 
 import click
@@ -87,4 +89,7 @@ def main(command: click.Command = czsl) -> NoReturn:
     gc.set_threshold(GC_THRESHOLD)
     # Idle OpenMP threads otherwise spin, which starves the working ones on a busy machine. torch reads it at import.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    # A scheduler ends a job with SIGTERM. It then saves its work, as after Ctrl-C.
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(run_command(command))

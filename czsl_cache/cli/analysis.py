@@ -8,6 +8,7 @@ import click
 
 import czsl_cache
 
+from ..api.arguments import DEFAULT_MIN_SCORE
 from ..display.rendering import Table
 from . import options
 from .output import print_result
@@ -26,6 +27,12 @@ _METHOD_NAMES = {
 @options.backbone
 @click.option("--column", "columns", multiple=True, help="Audit only this label column. Repeatable.")
 @click.option("--top", type=click.IntRange(1), help="The number of suspects.  [default: all; 20 in the table]")
+@click.option(
+    "--min-score",
+    type=click.FloatRange(0, 1),
+    default=DEFAULT_MIN_SCORE,
+    help="List only labels that are wrong with at least this probability.",
+)
 @click.option("--out", type=options.FILE, help="Write a .csv file, or an .html page of thumbnails.")
 @options.overwrite
 @options.device
@@ -34,7 +41,9 @@ def audit_labels(top: int | None, out: Path | None, as_json: bool, **arguments: 
     """Rank suspected label errors, likeliest first. It needs cached features, but no run."""
     suspects = czsl_cache.audit(top=top, out=out, **arguments)
     counts = ", ".join(f"{name} {count:,}" for name, count in Counter(s["column"] for s in suspects).most_common())
-    summary = f"Suspects by column: {counts}." if suspects else "No label is less probable than an alternative."
+    summary = f"Suspects by column: {counts}."
+    if not suspects:
+        summary = f"No label is wrong with a probability of {arguments['min_score']} or more. --min-score lowers that."
     if out:
         print_result(suspects, as_json, summary, f"Wrote {out}")
         return

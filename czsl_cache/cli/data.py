@@ -30,10 +30,14 @@ def download_data(name: str, archives: tuple[str, ...], as_json: bool, folders: 
 @data_group.command("init")
 @click.argument("source", type=click.Path(path_type=Path), metavar="TABLE_OR_DIRECTORY")
 @click.option("--images", type=options.DIRECTORY, help="The images, at any depth.  [default: the table's directory]")
-@click.option("--image-column", metavar="COLUMN", help="Each image's path, file name or stem.")
-@click.option("--obj-column", metavar="COLUMN", help="The objects.")
+@click.option("--image-column", metavar="COLUMN", help="Each image's path, file name or stem.  [default: guessed]")
+@click.option("--obj-column", metavar="COLUMN", help="The objects.  [default: guessed]")
 @click.option(
-    "--attr-column", "attr_columns", multiple=True, metavar="COLUMN", help="Repeatable. The first forms pairs."
+    "--attr-column",
+    "attr_columns",
+    multiple=True,
+    metavar="COLUMN",
+    help="Repeatable. The first forms pairs.  [default: guessed]",
 )
 @click.option(
     "--group-column", metavar="COLUMN", help="Equal values stay in one split; or `none`.  [default: detected]"

@@ -123,7 +123,7 @@ def check_dataset(
 
 
 def _check_separators(dataset: Dataset) -> _Findings:
-    """Find the separators that a table has gained since it was described."""
+    """Find the values that a column's configured separators keep whole, and that detection would divide."""
     if not dataset.has_description_file:
         return
     items = []
@@ -187,7 +187,7 @@ def _check_relations(dataset: Dataset, relations: Relations) -> _Findings:
     def describe_effect(relation: str) -> str:
         if dataset.published:
             return "A published split is unchanged."
-        return f"The metrics omit {format_count(dataset.leak_counts[relation], 'image')} of the later splits."
+        return f"This leaves {format_count(dataset.leak_counts[relation], 'image')} out of the metrics."
 
     message = f"Duplicate images are in several splits. {describe_effect('copies')}"
     yield "duplicate_across_sets", message, describe_groups(filter(spans_splits, copies))

@@ -109,6 +109,11 @@ class Dataset:
         return encode_row_pairs(self.obj_column, self.attr_column)
 
     @property
+    def is_labelled(self) -> np.ndarray:
+        """A mask of the rows that have a label in any column."""
+        return np.asarray(np.any([column.is_known for column in self.columns], axis=0))
+
+    @property
     def has_only_pairs(self) -> bool:
         """Whether `pair` holds all the labels."""
         is_single_label = len(self.columns) == 2 and not self.attr_column.is_multi_label

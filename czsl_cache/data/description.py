@@ -16,15 +16,20 @@ from .readers.table import read_text
 
 _HEADER = """\
 # A data set for czsl. Paths are relative to this file.
-# `separators` has the strings that join several values in a cell of each column; [] keeps its cells whole.
 # `split` is "random", or "compositional" to hold pairs out of train.
 # Optional keys, above [separators]: blank_values = ["N/A"]; for a table also group_column, set_column, sheet, encoding.
 
+"""
+_SEPARATORS_HEADER = """\
+# The strings that join several values in a cell are detected whenever the table is read. To set a column's instead,
+# add a line such as Colour = [";", "/"] below. [] keeps its cells whole.
+[separators]
 """
 
 
 class Description(ValidatedModel):
     table: str | None = None
+    """A file or, for several Parquet files, a directory or a pattern with `*`."""
     sheet: str | None = None
     encoding: str | None = None
     images: str = "."
@@ -82,7 +87,8 @@ class Description(ValidatedModel):
         return self.model_copy(update=values)
 
     def format_toml(self) -> str:
-        return _HEADER + tomli_w.dumps(self.model_dump(exclude_defaults=True) | {"split": self.split})
+        values = self.model_dump(exclude={"separators"}, exclude_defaults=True) | {"split": self.split}
+        return f"{_HEADER}{tomli_w.dumps(values)}\n{_SEPARATORS_HEADER}{tomli_w.dumps(self.separators)}"
 
 
 def resolve_path(name: str, description_path: Path) -> Path:

@@ -7,11 +7,12 @@ from ..errors import UserError, format_parameter
 from ..storage.outputs import OutputFile
 from .check import ColumnSummary, Problem, create_problems, summarize_column
 from .columns import Column
-from .dataset import SplitPolicyName
+from .dataset import Finding, SplitPolicyName
 from .description import Description, resolve_path
 from .loading import build_dataset, read_source_table
 from .readers.cells import find_unsplit_values
 from .readers.guessing import find_set_column, find_unused_group_column
+from .readers.image_column import NoImagesError
 from .readers.table import Table
 from .sources import DataSource
 
@@ -26,6 +27,7 @@ class InitResult(TypedDict):
     dataset: str
     rows: int
     images: int
+    image_column: str | None
     sheet: str | None
     encoding: str | None
     group_column: str | None
@@ -45,34 +47,48 @@ def create_description_output(out: Path, description: Description, overwrite: bo
     return output
 
 
-def write_description(description: Description, out: Path, overwrite: bool) -> InitResult:
+def write_description(description: Description, out: Path, overwrite: bool, requires_images: bool) -> InitResult:
     """Complete `description` from its labels and write it to `out`, if it gives a usable data set.
 
-    A `group_column` or `set_column` of None is detected, and `none` disables it.
+    A `group_column` or `set_column` of None is detected, and `none` disables it. Without `requires_images`, a table
+    may have no image files, as one for imported embeddings does.
     """
     output = create_description_output(out, description, overwrite)
     disabled = {key: None for key in ("group_column", "set_column") if getattr(description, key) == "none"}
     description = description.with_values(**disabled)
     source = DataSource.from_description(description, out)
-    source_table = read_source_table(source, all_columns=True)
+    try:
+        source_table = read_source_table(source, all_columns=True)
+    except NoImagesError:
+        if description.pattern or requires_images:
+            raise
+        source_table = read_source_table(source, all_columns=True, uses_files=False)
     table = source_table.table
     if not description.pattern:
         description = _resolve_titles(description, table).with_values(**disabled)
         source_table = source_table._replace(description=description)
 
-    dataset, _, separators = build_dataset(source, source_table)
-    output.write(description.with_values(separators=separators).format_toml())
+    dataset, _, _, separators = build_dataset(source, source_table)
+    output.write(description.format_toml())
+
+    findings = list(dataset.findings)
+    if source_table.files is None and not dataset.create_image_reader().find_path(dataset.images[0]):
+        message = (
+            "This directory has no images. Set `images`, or import embeddings for the ids with `czsl cache import`."
+        )
+        findings.append(Finding("no_images", message, [str(dataset.roots[0])]))
     return InitResult(
         dataset=str(out),
         rows=len(table.rows),
         images=len(dataset),
+        image_column=description.image_column,
         sheet=table.sheet,
         encoding=table.encoding,
         group_column=dataset.group_column,
         set_column=description.set_column,
         split_policy=description.split,
         columns=[_report_column(column, separators[column.name]) for column in dataset.columns],
-        problems=create_problems(dataset.findings),
+        problems=create_problems(findings),
     )
 
 

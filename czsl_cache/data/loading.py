@@ -13,14 +13,16 @@ from ..images.names import normalize_image_name
 from .columns import Column
 from .dataset import IMPLIED_GROUP_COLUMN, TEST, TRAIN, VAL, Dataset, Finding
 from .description import Description, resolve_path
+from .readers.cells import EmbeddedCell
 from .readers.formats import read_any_table
 from .readers.groups import EXPLICIT_GROUP_COLUMN, find_group_column, read_groups
 from .readers.guessing import create_columns_error
-from .readers.image_column import match_images
+from .readers.image_column import NoImagesError, list_embedded_images, match_images
 from .readers.label_columns import LabelColumns, read_label_columns, read_splits
 from .readers.labels_csv import check_label_rows, read_labels_csv
 from .readers.layout import read_layout_table
 from .readers.pattern import GROUP_FIELD, IMAGE_FIELD, OBJ_FIELD, SET_FIELD, get_attr_fields, read_pattern_table
+from .readers.products import expand_image_cells, share_product_labels
 from .readers.table import MissingHeaderError, Table
 from .schema import UNKNOWN, LabelSchema
 from .sources import DataSource, find_source
@@ -43,24 +45,22 @@ _ZAPPOS_OBJECTS = {
 """Any two of them identify UT-Zappos, or a part of it."""
 
 
-class NoImagesError(UserError):
-    """A description's directory is absent, or has no image file."""
-
-
 class SourceTable(NamedTuple):
     """The rows of a source, before their cells are interpreted."""
 
     table: Table
     description: Description
     """The source's description, with the columns that the table itself determines."""
-    files: list[str]
-    """The image files under the source's root. A preset needs none."""
+    files: list[str] | None
+    """The image files under the source's root. With None, each id is taken as its image's name, as in a preset."""
 
 
 class LoadedData(NamedTuple):
     dataset: Dataset
     table_rows: np.ndarray
-    """The index in the table of each row of `dataset`."""
+    """The index in `source_table` of each row of `dataset`."""
+    source_table: SourceTable
+    """With a row for each image, which has its product's labels."""
     separators: dict[str, list[str]]
 
 
@@ -71,28 +71,39 @@ def load_dataset(data: str | Path, data_dir: Path) -> Dataset:
 
 
 def read_source_table(
-    source: DataSource, all_columns: bool = False, list_cached_images: CachedImageLister | None = None
+    source: DataSource,
+    all_columns: bool = False,
+    list_cached_images: CachedImageLister | None = None,
+    uses_files: bool = True,
 ) -> SourceTable:
-    """Return the table of `source`. Without `all_columns`, columns that its description does not name may be absent."""
+    """Return the table of `source`. Without `all_columns`, columns that its description does not name may be absent.
+
+    Without `uses_files`, the ids of a described table are not matched to files, as suits imported embeddings.
+    """
     description = source.description
     if source.preset == "layout":
-        return SourceTable(read_layout_table(source.path), description.with_values(set_column="set"), [])
+        return SourceTable(read_layout_table(source.path), description.with_values(set_column="set"), None)
     if source.preset == "labels_csv":
         table = read_labels_csv(source.path)
         set_column = "set" if table.has_columns(["set"]) else None
         description = description.with_values(set_column=set_column, group_column=find_group_column(table))
-        return SourceTable(table, description, [])
+        return SourceTable(table, description, None)
     if description.pattern:
         files = _list_image_files(source, list_cached_images)
         table = read_pattern_table(source.roots[0], files, description.pattern)
         return SourceTable(table, _add_pattern_columns(description, description.pattern), files)
     table = _read_described_table(source, all_columns)
-    return SourceTable(table, description, _list_image_files(source, list_cached_images))
+    has_embedded_images = isinstance(table.get_column(description.column_names[0])[0], EmbeddedCell)
+    needs_files = uses_files and not has_embedded_images
+    return SourceTable(table, description, _list_image_files(source, list_cached_images) if needs_files else None)
 
 
 def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_rows: bool = False) -> LoadedData:
     """Return the data set of a table. Rows without a definite image are omitted."""
-    table, description, _ = source_table
+    table, description, files = source_table
+    if description.table:
+        table, description = expand_image_cells(share_product_labels(table, description), description)
+        source_table = SourceTable(table, description, files)
     if source.preset == "labels_csv":
         check_label_rows(table, description.set_column)
     images, findings = _read_images(source, source_table)
@@ -110,7 +121,7 @@ def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_r
         split=read_splits(table, description.set_column),
         split_policy=description.split,
         split_origin="published" if source.preset == "layout" else "given",
-        ids=None if source.preset else np.array(table.get_column(description.column_names[0]), object),
+        ids=None if source.preset else _read_ids(table.get_column(description.column_names[0])),
         groups=np.array(read_groups(table, group_title), object) if group_title else None,
         group_column=group_title,
         published=source.preset == "layout",
@@ -130,7 +141,7 @@ def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_r
         kept_rows = np.arange(len(dataset))
     else:
         kept_rows = _find_distinct_rows(dataset)
-    return LoadedData(dataset.select_rows(kept_rows), rows[kept_rows], labels.separators)
+    return LoadedData(dataset.select_rows(kept_rows), rows[kept_rows], source_table, labels.separators)
 
 
 def _read_described_table(source: DataSource, all_columns: bool) -> Table:
@@ -173,6 +184,12 @@ def _read_images(source: DataSource, source_table: SourceTable) -> tuple[list[st
     if source.preset:
         images = [normalize_image_name(cell) if cell else "" for cell in table.get_column(image_column)]
         return images, []
+    if files is None:
+        cells = table.get_column(image_column)
+        embedded_images = list_embedded_images(cells, source.roots[0])
+        images = [normalize_image_name(cell) if cell else None for cell in embedded_images or cells]
+        blank_rows = [f"row {line}" for line, image in zip(table.lines, images, strict=True) if image is None]
+        return images, [Finding("rows_without_image", "These rows are omitted, because they have no id.", blank_rows)]
     if description.pattern:
         images = list(table.get_column(image_column))
         findings: list[Finding] = []
@@ -183,6 +200,14 @@ def _read_images(source: DataSource, source_table: SourceTable) -> tuple[list[st
     unused_files = sorted(set(files).difference(images))
     findings.append(Finding("images_without_row", f"These images {reason}, and are omitted.", unused_files))
     return images, findings
+
+
+def _read_ids(cells: list[str]) -> np.ndarray | None:
+    """Return None for images inside the table, unless it gives each its own name."""
+    is_embedded = isinstance(cells[0], EmbeddedCell)
+    if is_embedded and len(set(cells) - {""}) < len(cells):
+        return None
+    return np.array(list(map(str, cells)), object)
 
 
 def _read_labels(source: DataSource, table: Table, description: Description) -> LabelColumns:

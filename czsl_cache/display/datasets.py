@@ -43,6 +43,7 @@ def format_data_init(result: InitResult) -> Iterator[Block]:
     details = {
         "Sheet": result["sheet"],
         "Encoding": result["encoding"],
+        "Image column": result["image_column"],
         "Set column": result["set_column"],
         "Group column": result["group_column"] or "none",
         "Split policy": result["split_policy"],
@@ -56,6 +57,6 @@ def format_data_init(result: InitResult) -> Iterator[Block]:
     for column in result["columns"]:
         if column["unsplit"]:
             items = format_items(column["unsplit"], _MAX_LISTED_ITEMS)
-            yield f"Note: These values of '{column['name']}' are kept whole. To divide them, edit `separators`.{items}"
+            yield f"Note: These values of '{column['name']}' are kept whole. To divide them, set `separators`.{items}"
     for problem in result["problems"]:
         yield f"Note: {problem['message']}{format_items(problem['items'], _MAX_LISTED_ITEMS)}"

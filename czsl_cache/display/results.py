@@ -40,8 +40,15 @@ def _format_tag_cells(values: Mapping[str, Any], sd: Mapping[str, Any], *names: 
     return ["" if values[name] is None else format_metric(values[name], sd.get(name)) for name in names]
 
 
+def _format_interval(values: Mapping[str, Any]) -> str:
+    """A run of an earlier release has none."""
+    interval = values.get("interval")
+    return f"{interval['low']:.1f} to {interval['high']:.1f}" if interval else ""
+
+
 def _format_tag_row(title: str, values: Mapping[str, Any], sd: Mapping[str, Any]) -> list[str]:
-    cells = [title, f"{values['images']:,.0f}", *_format_tag_cells(values, sd, "accuracy", "f1")]
+    accuracy, f1 = _format_tag_cells(values, sd, "accuracy", "f1")
+    cells = [title, f"{values['images']:,.0f}", accuracy, _format_interval(values), f1]
     for target, reached in values["at_precision"].items():
         target_sd = sd.get("at_precision", {}).get(target, {})
         cells += _format_tag_cells(reached, target_sd, "coverage", "precision")
@@ -49,7 +56,7 @@ def _format_tag_row(title: str, values: Mapping[str, Any], sd: Mapping[str, Any]
 
 
 def _tabulate_tags(metrics: TagMetrics, sd: Mapping[str, Any]) -> Table:
-    header = ["column", "images", "accuracy", "F1"]
+    header = ["column", "images", "accuracy", "95% interval", "F1"]
     for target in metrics["pair"]["at_precision"]:
         header += [f"coverage at {target}%", "precision"]
 
@@ -67,9 +74,11 @@ def format_tags(splits: Mapping[str, TagMetrics | None], sds: Mapping[str, Any] 
         if metrics is None:
             continue
         sd = (sds or {}).get(split) or {}
+        interval = f" (95% interval {_format_interval(metrics)})" if metrics.get("interval") else ""
         heading = (
             f"Tags on {split}: the whole tag is correct for {format_metric(metrics['accuracy'], sd.get('accuracy'))}% "
-            f"of {metrics['images']:,.0f} images; {format_metric(metrics['novel'])}% are novel and get no tag."
+            f"of {metrics['images']:,.0f} images{interval}; "
+            f"{format_metric(metrics['novel'])}% are novel and get no tag."
         )
         if metrics["shortlist"]:
             heading += f" Estimated on a sample, with {metrics['shortlist']:,.0f} candidate pairs."
@@ -159,6 +168,8 @@ def format_data_check(check: DatasetCheck) -> Iterator[Block]:
     yield f"{check['name']}: {check['attrs']} attributes, {check['objs']} objects; {check['split']}"
     encoding = f"Encoding: {check['encoding']}. " if check["encoding"] else ""
     yield f"{encoding}Group column: {check['group_column'] or 'none'}."
+    if leak_count := sum(check["leaked_images"].values()):
+        yield f"The metrics omit {format_count(leak_count, 'leaked image')} of val and test, for the causes below."
     for problem in check["problems"]:
         severity = "Stops training" if problem["stops_training"] else "Note"
         yield f"{severity}: {problem['message']}{format_items(problem['items'], _MAX_LISTED_ITEMS)}"

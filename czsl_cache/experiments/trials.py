@@ -52,6 +52,7 @@ class TrialEvaluator:
         for seed, fold in self._jobs:
             model = create_model(self._head_class, settings, self._cached, fold, seed)
             if not isinstance(settings, TrainSettings):
+                fit_model(model, fold, seed)
                 objectives.append(get_objective(validate_head(model.head, fold, model.source.load_features)))
                 continue
             fit = partial(fit_model, model, fold, seed, on_epoch_end=on_epoch_end)

@@ -222,7 +222,7 @@ class Head(nn.Module):
         return head
 
     def prepare(self, batches: Iterator[Batch]) -> None:
-        """Compute statistics of the training split before the first step."""
+        """Compute statistics of the training split, before any step. The run stores the tensors that it sets."""
 
     def extra_rows(self, pairs: np.ndarray, rng: np.random.Generator) -> np.ndarray | None:
         """Return, for an epoch, further training images [images, n] that follow each image's batch.

@@ -1,7 +1,7 @@
 """Reducing images with more than 8 bits per sample to 8 bits.
 
-Cameras and scientific software store 8 to 14 bits in a wider TIFF sample without declaring it, so the white
-level of a TIFF is inferred from its values. PNG requires samples to be scaled to the full range.
+Cameras and scientific software store 8 to 14 bits in a wider TIFF or PNG sample without declaring it, so the white
+level is inferred from the values.
 """
 
 import io
@@ -16,11 +16,17 @@ _FLOAT_OVERSHOOT = 1.25
 _UNSIGNED_INTEGER = 1
 _SIGNED_INTEGER = 2
 _WHITE_IS_ZERO = 0
-_OPPOSITE_BYTE_ORDER = {"RGB;16L": "RGB;16B", "RGB;16B": "RGB;16L", "RGB;16N": "RGB;16B"}
+_OPPOSITE_BYTE_ORDER = {
+    f"{mode};16{order}": f"{mode};16{opposite}"
+    for mode in ("RGB", "RGBA")
+    for order, opposite in (("L", "B"), ("B", "L"), ("N", "B"))
+}
 
 
 def has_inferred_white_level(content: bytes) -> bool:
-    """Return whether `content` is a high-bit-depth greyscale or RGB TIFF. Only its header is parsed."""
+    """Return whether `content` is a high-bit-depth greyscale or colour TIFF or PNG. Only its header is parsed."""
+    if _is_high_depth_png(content):
+        return True
     if not content.startswith(tuple(PREFIXES)):
         return False
     try:
@@ -32,24 +38,28 @@ def has_inferred_white_level(content: bytes) -> bool:
         return False
 
 
+def _is_high_depth_png(content: bytes) -> bool:
+    return content.startswith(b"\x89PNG") and content[24:25] == bytes([16])
+
+
 def _is_high_depth_grey(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
 def _is_high_depth_rgb(image: Image.Image) -> bool:
-    return isinstance(image, TiffImageFile) and image.mode == "RGB" and image.tag_v2[BITSPERSAMPLE][0] == 16
+    return isinstance(image, TiffImageFile) and image.mode in ("RGB", "RGBA") and image.tag_v2[BITSPERSAMPLE][0] == 16
 
 
 def reduce_bit_depth(image: Image.Image, content: bytes) -> Image.Image:
     """Return the loaded `image` with 8 bits per sample. `content` is the file from which it was decoded."""
-    if _is_high_depth_rgb(image):
+    if _is_high_depth_rgb(image) or (_is_high_depth_png(content) and image.mode in ("RGB", "RGBA")):
         return _reduce_rgb(image, content)
     if not _is_high_depth_grey(image):
         return image
 
     values = np.asarray(image)
     if not isinstance(image, TiffImageFile):
-        grey = _scale_to_bytes(values, 2**16 - 1)
+        grey = _scale_to_bytes(values, _infer_integer_white_level(values, 16))
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
         return Image.fromarray(grey)
@@ -72,15 +82,24 @@ def reduce_bit_depth(image: Image.Image, content: bytes) -> Image.Image:
 def _reduce_rgb(image: Image.Image, content: bytes) -> Image.Image:
     """Pillow keeps the high byte of each sample. Decoding in the opposite byte order gives the low byte."""
     high_bytes = np.asarray(image)
-    low_bytes = TiffImageFile(io.BytesIO(content))
-    tiles = [(tile, tile.args) for tile in low_bytes.tile if isinstance(tile.args, tuple)]
-    exceeds_14_bits = high_bytes.max() > (2**14 - 1) >> 8
-    if exceeds_14_bits or any(args[0] not in _OPPOSITE_BYTE_ORDER for _, args in tiles):
+    exceeds_14_bits = high_bytes[..., :3].max() > (2**14 - 1) >> 8
+    if exceeds_14_bits or not content:
         return image
 
-    low_bytes.tile = [tile._replace(args=(_OPPOSITE_BYTE_ORDER[args[0]], *args[1:])) for tile, args in tiles]
-    values = high_bytes.astype(np.uint16) << 8 | np.asarray(low_bytes)
-    return Image.fromarray(_scale_to_bytes(values, _infer_integer_white_level(values, 16)))
+    low_image = Image.open(io.BytesIO(content))
+    tiles = []
+    for tile in low_image.tile:
+        raw_mode, *other_arguments = tile.args if isinstance(tile.args, tuple) else (tile.args,)
+        if raw_mode not in _OPPOSITE_BYTE_ORDER:
+            return image
+        tiles.append(tile._replace(args=(_OPPOSITE_BYTE_ORDER[raw_mode], *other_arguments)))
+    low_image.tile = tiles
+    values = high_bytes.astype(np.uint16) << 8 | np.asarray(low_image)
+
+    pixels = _scale_to_bytes(values, _infer_integer_white_level(values[..., :3], 16))
+    if image.mode == "RGBA":  # Alpha may have the full range where the colours do not.
+        pixels[..., 3] = _scale_to_bytes(values[..., 3], _infer_integer_white_level(values[..., 3], 16))
+    return Image.fromarray(pixels)
 
 
 def _infer_integer_white_level(values: np.ndarray, bit_count: int) -> int:

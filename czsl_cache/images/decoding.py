@@ -12,12 +12,18 @@ from itertools import batched, pairwise
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin
+from PIL.JpegImagePlugin import JpegImageFile
 
 from ..errors import RunError
 from ..runtime.parallel import map_in_threads
 from .bit_depth import has_inferred_white_level, reduce_bit_depth
+from .colour_codes import apply_colour_codes, read_colour_codes
+from .embedded import EmbeddedImage
 
 MAX_PIXELS = 120_000_000
+"""As decoded, so after a JPEG's reduction."""
+MAX_JPEG_PIXELS = 250_000_000
+"""As stored. A progressive JPEG needs memory for every coefficient, whatever the scale."""
 MAX_BYTES = 256_000_000
 IMAGE_SUFFIXES = {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".jfi", ".jif", ".pjpeg", ".pjp", ".mpo", ".png", ".apng", ".webp", ".avif",
@@ -47,6 +53,9 @@ _OUT_OF_MEMORY = (
     "Free some memory or raise the job's memory limit, then repeat the command."
 )
 
+# Pillow refuses a stored size over twice this global value, and has no limit for one call.
+if Image.MAX_IMAGE_PIXELS:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_JPEG_PIXELS // 2)
 # MAX_PIXELS is enforced below; Pillow would warn about some images under it.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 # Malformed metadata does not affect the pixels, and Pillow's warnings about it name no file.
@@ -64,6 +73,9 @@ def read_image_bytes(path: str | None) -> bytes:
     if path is None:
         raise ImageReadError("no such file")
     try:
+        embedded = EmbeddedImage.parse(path)
+        if embedded and not os.path.exists(path):
+            return _read_embedded_bytes(embedded)
         with open(path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size > MAX_BYTES:
                 raise ImageReadError(f"over the limit of {MAX_BYTES // 10**6} MB")
@@ -79,15 +91,29 @@ def read_image_bytes(path: str | None) -> bytes:
         ) from error
 
 
+def _read_embedded_bytes(image: EmbeddedImage) -> bytes:
+    try:
+        content = image.read_bytes()
+    except (ValueError, OSError) as error:
+        if getattr(error, "errno", None):  # A system call failed.
+            raise
+        raise ImageReadError(f"damaged: {error}") from error
+    if not content:
+        raise ImageReadError("an empty cell")
+    return content
+
+
 def compute_content_key(content: bytes) -> str:
     """Return the key of an image's rows in the cache.
 
-    The white-level rule is part of the key of each file to which it applies, so that features computed under
-    another rule are never reused.
+    The rules for white levels and colour codes are part of the key of each file to which they apply, so that features
+    computed under another rule are never reused.
     """
     digest = hashlib.sha256(content)
     if has_inferred_white_level(content):
         digest.update(b"inferred white level 1")
+    if read_colour_codes(content):
+        digest.update(b"colour codes 1")
     return digest.hexdigest()[:32]
 
 
@@ -109,15 +135,21 @@ def decode_image(content: bytes, min_side: int) -> Image.Image:
     pixel_count = MAX_PIXELS if content[8:12] == b"WEBP" else 0
     try:
         opened = _open_image(content, formats)
-        pixel_count = opened.width * opened.height
-        if pixel_count > MAX_PIXELS:
+        if isinstance(opened, JpegImageFile) and opened.width * opened.height > MAX_JPEG_PIXELS:
             raise Image.DecompressionBombError
         if opened.format != "HEIF":  # Its draft is an embedded thumbnail.
             opened.draft(None, (min_side, min_side))
+        pixel_count = opened.width * opened.height
+        if pixel_count > MAX_PIXELS:
+            raise Image.DecompressionBombError
         opened.load()
-        return apply_metadata(reduce_bit_depth(opened, content), opened)
+        image = reduce_bit_depth(opened, content)
+        if not opened.info.get("icc_profile"):
+            image = apply_colour_codes(image, content)
+        return apply_metadata(image, opened)
     except Image.DecompressionBombError as error:
-        raise ImageReadError(f"over the limit of {MAX_PIXELS // 10**6} megapixels") from error
+        limit = MAX_JPEG_PIXELS if content.startswith(_JPEG_SIGNATURE) else MAX_PIXELS
+        raise ImageReadError(f"over the limit of {limit // 10**6} megapixels") from error
     except Image.UnidentifiedImageError as error:
         raise ImageReadError(f"not an image of a known format ({', '.join(FORMATS)}, HEIF)") from error
     except Exception as error:  # Each of Pillow's decoders has its own errors for damaged data.

@@ -42,9 +42,9 @@ def _reduce_loaded_image(image: Image.Image) -> Image.Image:
             return reduce_bit_depth(image, b"")
         return convert_array(np.asarray(image), allow_int32=image.mode == "I")
 
-    # Pillow keeps only the high bytes of a 16-bit RGB TIFF, so the low bytes are read from its file.
+    # Pillow keeps only the high bytes of a 16-bit RGB file, so the low bytes are read from its file.
     path = getattr(image, "filename", "")
-    if image.format == "TIFF" and Path(path).is_file():
+    if image.format in ("TIFF", "PNG") and Path(path).is_file():
         content = read_image_bytes(path)
         return reduce_bit_depth(image, content) if has_inferred_white_level(content) else image
     return image

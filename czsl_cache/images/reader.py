@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
+from .embedded import EmbeddedImage
 from .names import normalize_filename
 
 
@@ -72,7 +73,10 @@ class ImageReader:
             entry = listing.match_name(base) if listing.entries else None
             if entry and entry.is_file():
                 return entry.path
-        return None
+
+        embedded = EmbeddedImage.parse(name)
+        container_path = self.find_path(embedded.file) if embedded else None
+        return str(embedded._replace(file=container_path)) if embedded and container_path else None
 
     def _list_exact_parents(self, parent: str) -> list[_DirectoryListing]:
         return [self._list_directory(os.path.join(root, parent)) for root in self._roots]

@@ -6,7 +6,7 @@ from typing import NotRequired, TypedDict, cast
 import numpy as np
 import torch
 
-from ..artifacts.loading import restore_run
+from ..artifacts.loading import join_run_features, restore_run
 from ..artifacts.records import Calibration, SettingValues
 from ..artifacts.run import load_finished_runs
 from ..cache.cached_dataset import CachedDataset
@@ -92,7 +92,7 @@ def evaluate_runs(
     results = []
     for run in runs:
         trained, head, mask = restore_run(run, folders.cache, device, trust_code)
-        cached = CachedDataset(new.dataset, new.keys, trained.store, device) if new else trained
+        cached = join_run_features(new.dataset, new.keys, trained.store, device) if new else trained
         _require_split(cached, head, split_index)
         calibration = run.record.calibration
         tag_model = TagModel.read(run) if new or not cached.dataset.published else None

@@ -51,6 +51,8 @@ class ImagePrediction(TypedDict):
     """The tags of each label column. An empty list is an abstention."""
     novel: bool
     """Whether the image is unlike the training set."""
+    novelty: float | None
+    """The score behind `novel`, which is true above 1. It is None for an unreadable image."""
     error: NotRequired[str]
 
 
@@ -86,14 +88,17 @@ class ResultBuilder:
 
     def create_empty_result(self, image: str) -> ImagePrediction:
         columns: dict[str, list[Tag]] = {column.name: [] for column in self.selector.columns}
-        return ImagePrediction(image=image, predictions=[], attrs=[], objs=[], columns=columns, novel=False)
+        return ImagePrediction(
+            image=image, predictions=[], attrs=[], objs=[], columns=columns, novel=False, novelty=None
+        )
 
     def fill_results(self, results: Sequence[ImagePrediction], scores: TagScores) -> None:
         novelty = scores.novelty.numpy(force=True)
         is_novel = self.selector.flag_novel(novelty)
         columns = [x.numpy(force=True) for x in scores.columns]
-        for result, flag in zip(results, is_novel.tolist(), strict=True):
+        for result, flag, score in zip(results, is_novel.tolist(), novelty.tolist(), strict=True):
             result["novel"] = flag
+            result["novelty"] = score
 
         filtering_novelty = None if self.tag_novel else novelty
         self._fill_columns(results, columns, filtering_novelty)

@@ -124,7 +124,7 @@ class Predictor:
             bias: Added to the log-scores of unseen pairs. By default, the value fitted on val.
             skip_unreadable: Give an unreadable image an `error` instead of raising.
             target_precision: Keep only the tags, and the top pair, that are correct with at least this frequency,
-                such as 0.9, by thresholds fitted on val.
+                such as 0.9, by thresholds fitted on val. It excludes `pairs` and `bias`.
             tag_novel: Also tag the images that are unlike the training set. They are flagged as `novel` either way.
 
         Returns:
@@ -176,13 +176,20 @@ class Predictor:
             raise UserError(f"{format_parameter('top')} must be 1 or more, and {format_parameter('bias')} finite.")
         if not 0 <= min_probability <= 1:
             raise UserError(f"{format_parameter('min_probability')} must be from 0 to 1; got {min_probability}.")
+        for name, value in {"pairs": pairs, "bias": bias}.items():
+            if target_precision is not None and value is not None:
+                raise UserError(
+                    f"{format_parameter('target_precision')} cannot be combined with {format_parameter(name)}: its "
+                    "thresholds were fitted on val for all pairs and the run's own bias, and do not hold for others. "
+                    f"Use {format_parameter('min_probability')} instead."
+                )
         session = self._session
         vocabulary = self.vocabulary
         sources = list_sources(images)
         has_text = session.head.context.text_encoder is not None
         listed = None if pairs is None else read_candidates(pairs, vocabulary, has_text)
         candidates = listed or Candidates(vocabulary.attrs, vocabulary.objs, vocabulary.candidates())
-        selector = self._create_selector(target_precision, candidates)
+        selector = self._create_selector(target_precision)
         inputs = session.inputs
         tagger = session.get_tagger(listed, bias)
         if candidates.has_new_words:
@@ -235,14 +242,9 @@ class Predictor:
             raise UserError(f"{format_parameter('images')} is empty.")
         return torch.cat(parts)
 
-    def _create_selector(self, target_precision: float | None, candidates: Candidates) -> TagSelector:
+    def _create_selector(self, target_precision: float | None) -> TagSelector:
         selector = TagSelector.from_model(self._session.tag_model, target_precision)
         option = "target_precision"
-        if target_precision is not None and candidates.has_new_words:
-            raise UserError(
-                f"{format_parameter(option)} cannot be combined with new words in {format_parameter('pairs')}, "
-                f"because val has no images of them. Use {format_parameter('min_probability')} instead."
-            )
         minima = zip(selector.columns, selector.min_probabilities, strict=True)
         if names := [column.name for column, minimum in minima if minimum > 1]:
             logger.warning(

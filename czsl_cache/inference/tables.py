@@ -28,6 +28,13 @@ class PredictionTable:
                     title = f"tag_{title}"
                 self.header += [title, f"{title}_probability"]
             self._titles[name] = title
+        self.has_named_columns = len(self.header) > len(PAIR_COLUMNS)
+
+        # It is last, and yields its title to a label column, so that the other columns do not depend on it.
+        self._novelty_title = "novelty"
+        while self._novelty_title in self.header:
+            self._novelty_title += "_score"
+        self.header.append(self._novelty_title)
 
     def format_rows(self, result: ImagePrediction) -> list[list[object]]:
         all_tags = [tag for tags in result["columns"].values() for tag in tags]
@@ -43,6 +50,7 @@ class PredictionTable:
                 cells.update(pair, rank=rank)
                 new_words += pair.get("new_words", [])
             notes = status + [f"new word: {word}" for word in dict.fromkeys(new_words)]
+            cells[self._novelty_title] = "" if result["novelty"] is None else result["novelty"]
             cells.update(image=result["image"], note="; ".join(notes))
             rows.append([_round_cell(cells.get(title, "")) for title in self.header])
         return rows
@@ -77,13 +85,13 @@ class TerminalTable:
 
     def __init__(self, table: PredictionTable) -> None:
         self._table = table
-        self._has_tag_cell = len(table.header) > len(PAIR_COLUMNS)
-        self.header = ["image", "tags", *_TERMINAL_PAIR_COLUMNS] if self._has_tag_cell else table.header
+        self._has_tag_cell = table.has_named_columns
+        self.header = ["image", "tags", *_TERMINAL_PAIR_COLUMNS] if self._has_tag_cell else list(PAIR_COLUMNS)
 
     def format_rows(self, result: ImagePrediction) -> list[list[object]]:
         rows = [dict(zip(self._table.header, row, strict=True)) for row in self._table.format_rows(result)]
         if not self._has_tag_cell:
-            return [list(row.values()) for row in rows]
+            return [[row[title] for title in PAIR_COLUMNS] for row in rows]
 
         tag_lines = []
         for name, tags in result["columns"].items():

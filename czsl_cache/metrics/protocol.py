@@ -122,7 +122,7 @@ def compute_mean_and_sd(documents: Sequence[Any]) -> tuple[Any, Any]:
         means = {}
         sds = {}
         for key in documents[0]:
-            means[key], sds[key] = compute_mean_and_sd([document[key] for document in documents])
+            means[key], sds[key] = compute_mean_and_sd([document.get(key) for document in documents])
         return means, sds
 
     mean = float(np.mean(documents))

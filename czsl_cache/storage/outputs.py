@@ -60,8 +60,8 @@ class OutputFile:
         sources = record.get(hash_file(self.path))
         if sources is None:
             return "it was edited after it was written"
-        if not self._hash_sources().issuperset(sources):
-            return "it was written from other inputs"
+        if missing := set(sources) - self._hash_sources():
+            return f"it was written from other inputs, such as runs or images, of which this one lacks {len(missing):,}"
         return None
 
     @contextmanager

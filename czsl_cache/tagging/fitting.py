@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..artifacts.records import Calibration
 from ..data.columns import Column
-from ..data.dataset import Dataset
 from ..data.schema import UNKNOWN, ColumnSchema
 from ..evaluation.scoring import PairScores, ScoringPass, sample_rows
 from ..heads.losses import compute_column_loss
@@ -34,7 +33,7 @@ def fit_tag_model(
     schemas = vocabulary.columns if val.head.get_spec().trains_all_columns else get_pair_schemas(vocabulary.columns)
     rows, scores = score_tag_candidates(val, _sample_rows(val))
     columns = [column.select_rows(rows) for column in val.dataset.columns[: len(schemas)]]
-    sampling_groups = _get_sampling_groups(val.dataset, rows)
+    sampling_groups = SamplingGroups.create(val.dataset, rows, vocabulary.seen)
 
     allowed = None if mask is None else mask[scores.scorer.pairs]
     model = replace(
@@ -113,16 +112,6 @@ def _compute_column_bounds(
             compute_precision_bounds(values[rows, indices], truth[rows, indices], sampling_groups.select_rows(rows))
         )
     return bounds
-
-
-def _get_sampling_groups(dataset: Dataset, rows: np.ndarray) -> SamplingGroups:
-    groups = np.arange(len(rows))
-    pairs = dataset.pair[rows]
-    if dataset.groups is not None:
-        names = dataset.groups[rows]
-        groups = np.where(names == "", groups, len(rows) + np.unique(names, return_inverse=True)[1])
-    is_unseen = (pairs != UNKNOWN) & ~np.isin(pairs, dataset.vocabulary.seen)
-    return SamplingGroups(groups, np.unique(np.where(is_unseen, -1 - pairs, groups), return_inverse=True)[1])
 
 
 @torch.enable_grad()

@@ -9,8 +9,9 @@ from ..data.columns import Column
 from ..data.schema import ATTR_COLUMN, OBJ_COLUMN, OPEN_WORLD_LIMIT, UNKNOWN
 from ..evaluation.scoring import PairScorer, PairScores, ScoringPass, sample_rows
 from ..evaluation.shortlist import score_shortlist
-from .metrics import TARGET_PRECISIONS, ColumnCounter, TagMetrics, compute_percentage
+from .metrics import TARGET_PRECISIONS, ColumnCounter, ColumnMetrics, TagMetrics, compute_percentage
 from .model import TagModel
+from .precision import SamplingGroups, compute_accuracy_interval
 from .selection import TagSelector
 from .tagger import Tagger, TagScores
 
@@ -45,9 +46,10 @@ def measure_tags(
     scoring_pass: ScoringPass, rows: np.ndarray, columns: Sequence[Column], model: TagModel, mask: np.ndarray | None
 ) -> TagMeasurement:
     """Compare the tags of `rows` with `columns`, whose values start with those of `model.columns`."""
-    rows, scores = score_tag_candidates(scoring_pass, rows)
-    tagger = Tagger(scores.scorer, model, mask)
     columns = columns[: len(model.columns)]
+    is_labelled = np.any([column.is_known for column in columns], axis=0)
+    rows, scores = score_tag_candidates(scoring_pass, rows[is_labelled[rows]])
+    tagger = Tagger(scores.scorer, model, mask)
     counter = _TagCounter(model, columns)
     for block in scores.split_rows(rows):
         features = scoring_pass.load_features(block) if model.novelty else {}
@@ -56,16 +58,23 @@ def measure_tags(
         counter.count_columns(tag_scores, labels)
         counter.count_pairs(tag_scores, labels, scores.scorer)
 
-    is_shortlist = scoring_pass.head.vocabulary.size > OPEN_WORLD_LIMIT
+    vocabulary = scoring_pass.head.vocabulary
+    sampling_groups = SamplingGroups.create(scoring_pass.dataset, rows, vocabulary.seen)
+
+    def describe_column(column_counter: ColumnCounter, outcomes: np.ndarray) -> ColumnMetrics:
+        return {**column_counter.compute_metrics(), "interval": compute_accuracy_interval(outcomes, sampling_groups)}
+
+    column_outcomes = np.hstack(counter.column_outcomes)
+    is_correct = (column_outcomes != 0).all(axis=0)
+    column_metrics = map(describe_column, counter.columns, column_outcomes)
     metrics = TagMetrics(
         images=len(rows),
         novel=compute_percentage(counter.novel_count, len(rows)),
-        accuracy=compute_percentage(counter.known_count - counter.error_count, counter.known_count),
-        shortlist=len(scores.scorer.pairs) if is_shortlist else None,
-        pair=counter.pairs.compute_metrics(),
-        columns={
-            schema.name: part.compute_metrics() for schema, part in zip(model.columns, counter.columns, strict=True)
-        },
+        accuracy=compute_percentage(is_correct.sum(), len(rows)),
+        interval=compute_accuracy_interval(is_correct.astype(int), sampling_groups),
+        shortlist=len(scores.scorer.pairs) if vocabulary.size > OPEN_WORLD_LIMIT else None,
+        pair=describe_column(counter.pairs, np.concatenate(counter.pair_outcomes)),
+        columns=dict(zip((schema.name for schema in model.columns), column_metrics, strict=True)),
     )
     return TagMeasurement(metrics, counter.columns)
 
@@ -83,8 +92,9 @@ class _TagCounter:
         ]
         self.pairs = ColumnCounter(1, is_multi_label=False)
         self.novel_count = 0
-        self.known_count = 0
-        self.error_count = 0
+        self.column_outcomes = [np.zeros((len(columns), 0), int)]
+        """For each block, the results of `ColumnCounter.add_block` as [columns, images]."""
+        self.pair_outcomes = [np.zeros(0, int)]
 
     def count_columns(self, scores: TagScores, labels: Sequence[Column]) -> None:
         probabilities = [column.numpy(force=True) for column in scores.columns]
@@ -93,15 +103,14 @@ class _TagCounter:
         target_tags = {
             name: selector.select_tags(probabilities, novelty) for name, selector in self._target_selectors.items()
         }
-        errors = []
+        outcomes = []
         for index, counter in enumerate(self.columns):
             column_target_tags = {name: masks[index] for name, masks in target_tags.items()}
-            errors.append(
+            outcomes.append(
                 counter.add_block(probabilities[index], labels[index].targets, tags[index], column_target_tags)
             )
         self.novel_count += int(self._selector.flag_novel(novelty).sum())
-        self.known_count += int(np.any([column.is_known for column in labels], axis=0).sum())
-        self.error_count += int(np.any(errors, axis=0).sum())
+        self.column_outcomes.append(np.stack(outcomes))
 
     def count_pairs(self, scores: TagScores, labels: Sequence[Column], scorer: PairScorer) -> None:
         """The top pair is counted as a column with one value, whose target is 0 if the pair is correct."""
@@ -115,4 +124,5 @@ class _TagCounter:
             name: selector.select_pairs(probabilities, novelty)[:, None]
             for name, selector in self._target_selectors.items()
         }
-        self.pairs.add_block(probabilities[:, None], targets[:, None], tags[:, None], target_tags)
+        outcomes = self.pairs.add_block(probabilities[:, None], targets[:, None], tags[:, None], target_tags)
+        self.pair_outcomes.append(outcomes)

@@ -1,11 +1,12 @@
 """Accuracy, precision and coverage of delivered tags, accumulated over blocks of images."""
 
 from collections.abc import Mapping
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
 from ..data.schema import UNKNOWN
+from .precision import AccuracyInterval
 
 TARGET_PRECISIONS = {"90": 0.9, "95": 0.95}
 _BIN_COUNT = 1000
@@ -24,6 +25,7 @@ class ColumnMetrics(TypedDict):
     images: float
     accuracy: float | None
     """In a multi-label column, the set of tags must equal the set of labels."""
+    interval: NotRequired[AccuracyInterval | None]
     f1: float | None
     """Micro-averaged; None in a single-label column."""
     at_precision: dict[str, CoverageMetrics]
@@ -31,10 +33,12 @@ class ColumnMetrics(TypedDict):
 
 class TagMetrics(TypedDict):
     images: float
+    """The number of images with a label."""
     novel: float | None
     """The share of images that are flagged as unlike the training set."""
     accuracy: float | None
     """The share of images whose every known cell is correct."""
+    interval: NotRequired[AccuracyInterval | None]
     shortlist: float | None
     """The number of candidate pairs if the metrics are an estimate from a sample, and otherwise None."""
     pair: ColumnMetrics
@@ -76,7 +80,10 @@ class ColumnCounter:
     def add_block(
         self, probabilities: np.ndarray, targets: np.ndarray, tags: np.ndarray, target_tags: Mapping[str, np.ndarray]
     ) -> np.ndarray:
-        """Count the mask `tags`, and the mask of each target precision. Return a mask of the images with an error."""
+        """Count the mask `tags`, and the mask of each target precision.
+
+        Return each image's outcome: 1 if its tags are correct, 0 if not, and UNKNOWN for a blank cell.
+        """
         truth = encode_multi_hot(targets, tags.shape[1])
         label_counts = (targets != UNKNOWN).sum(1)
         is_known = label_counts > 0
@@ -96,7 +103,7 @@ class ColumnCounter:
         for name, mask in target_tags.items():
             known_mask = mask[is_known]
             self._target_counts[name] += [(mask & truth).sum(), known_mask.sum(), known_mask.any(1).sum()]
-        return np.asarray(is_error)
+        return np.where(is_known, ~is_error, UNKNOWN)
 
     def compute_metrics(self) -> ColumnMetrics:
         hit_count, tag_count, _ = self.value_counts.sum(1)

@@ -13,12 +13,30 @@ from ..errors import DamagedFileError, UserError
 from ..storage.arrays import read_arrays, write_arrays
 
 
-class NoveltyModel(NamedTuple):
-    """For a unit feature x and d = `scale` × (x − `mean`), novelty² is |d|² − |d `components`|²."""
+class NeighbourNovelty(NamedTuple):
+    """For a unit feature x, novelty is `scale` × the mean cosine distance of x − `mean` to its nearest `references`."""
+
+    mean: np.ndarray
+    references: np.ndarray
+    scale: np.ndarray
+
+
+class SubspaceNovelty(NamedTuple):
+    """That of runs in formats 1 and 2. With d = `scale` × (x − `mean`), novelty² is |d|² − |d `components`|²."""
 
     mean: np.ndarray
     components: np.ndarray
     scale: np.ndarray
+
+
+NoveltyModel = NeighbourNovelty | SubspaceNovelty
+
+
+def _read_novelty_model(arrays: dict[str, np.ndarray]) -> NoveltyModel | None:
+    if "mean" not in arrays:
+        return None
+    model_type = NeighbourNovelty if "references" in arrays else SubspaceNovelty
+    return model_type(*(arrays[name] for name in model_type._fields))
 
 
 def get_pair_schemas(columns: Sequence[ColumnSchema]) -> tuple[ColumnSchema, ...]:
@@ -67,7 +85,7 @@ class TagModel:
                 arrays["weights"],
                 [arrays[f"thresholds{index}"] for index in range(len(columns))],
                 [arrays[f"bounds{index}"] for index in range(len(columns) + 1)],
-                NoveltyModel(*(arrays[name] for name in NoveltyModel._fields)) if "mean" in arrays else None,
+                _read_novelty_model(arrays),
             )
         except (UserError, KeyError, IndexError) as error:
             raise DamagedFileError(f"{path} is missing or damaged. Restore it, or train the run again.") from error

@@ -1,8 +1,11 @@
-"""Lower confidence bounds on the precision of the tags above each probability threshold."""
+"""Confidence bounds on an accuracy, and on the precision of the tags above each probability threshold."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
+
+from ..data.dataset import Dataset
+from ..data.schema import UNKNOWN
 
 CONFIDENCE = 0.95
 GROUP_CORRELATION = 0.5
@@ -12,6 +15,13 @@ UNREACHABLE = 2.0
 _THRESHOLD_COUNT = 200
 
 
+class AccuracyInterval(TypedDict):
+    """A two-sided 95% interval, in percent."""
+
+    low: float
+    high: float
+
+
 class SamplingGroups(NamedTuple):
     """For each image, the indices of the groups within which errors are correlated."""
 
@@ -19,6 +29,16 @@ class SamplingGroups(NamedTuple):
     """Similar photos, such as those of one product."""
     clusters: np.ndarray
     """The unit that was assigned to the split: an unseen pair, or otherwise the group."""
+
+    @classmethod
+    def create(cls, dataset: Dataset, rows: np.ndarray, seen_pairs: np.ndarray) -> "SamplingGroups":
+        groups = np.arange(len(rows))
+        pairs = dataset.pair[rows]
+        if dataset.groups is not None:
+            names = dataset.groups[rows]
+            groups = np.where(names == "", groups, len(rows) + np.unique(names, return_inverse=True)[1])
+        is_unseen = (pairs != UNKNOWN) & ~np.isin(pairs, seen_pairs)
+        return cls(groups, np.unique(np.where(is_unseen, -1 - pairs, groups), return_inverse=True)[1])
 
     def select_rows(self, rows: np.ndarray) -> "SamplingGroups":
         return SamplingGroups(self.groups[rows], self.clusters[rows])
@@ -42,6 +62,22 @@ def compute_effective_size(is_correct: np.ndarray, sampling_groups: SamplingGrou
         cluster_count = float(np.count_nonzero(cluster_sizes))
         return min(max_size, max(jackknife_size, cluster_count))
     return max_size
+
+
+def compute_accuracy_interval(outcomes: np.ndarray, sampling_groups: SamplingGroups) -> AccuracyInterval | None:
+    """Return the Clopper-Pearson interval at the effective size, or None if all `outcomes` (1 or 0) are UNKNOWN."""
+    from scipy.special import betaincinv
+
+    rows = np.flatnonzero(outcomes != UNKNOWN)
+    if not len(rows):
+        return None
+    is_correct = outcomes[rows] == 1
+    size = compute_effective_size(is_correct, sampling_groups.select_rows(rows))
+    correct_count = size * is_correct.mean()
+    tail = (1 - CONFIDENCE) / 2
+    low = betaincinv(correct_count, size - correct_count + 1, tail) if is_correct.any() else 0
+    high = 1 if is_correct.all() else betaincinv(correct_count + 1, size - correct_count, 1 - tail)
+    return AccuracyInterval(low=100 * float(low), high=100 * float(high))
 
 
 def compute_precision_bounds(

@@ -15,6 +15,7 @@ from ..data.dataset import VAL, Dataset
 from ..errors import RunError
 from ..evaluation.scoring import FeatureLoader, ScoringPass, compute_head_metrics
 from ..heads import Head
+from ..heads.state import load_state, prepare_head
 from ..metrics.protocol import Metrics, get_objective
 from ..settings import TrainSettings
 from ..storage.tensors import read_tensors, write_tensors
@@ -71,9 +72,11 @@ def fit_model(
     uninterrupted one does. `validate` replaces the computation of each epoch's val metrics.
     """
     settings = model.head.settings
-    if not isinstance(settings, TrainSettings):
-        return []
     sampler = BatchSampler(model, dataset)
+    if not isinstance(settings, TrainSettings):
+        prepare_head(model.head, sampler.iterate_in_order())
+        return []
+
     step = TrainStep(model)
 
     epochs: list[EpochRecord] = []
@@ -81,7 +84,7 @@ def fit_model(
     if checkpoint and checkpoint.exists():
         epochs, best_state = _load_checkpoint(checkpoint, step)
     else:
-        _prepare_head(model.head, sampler)
+        prepare_head(model.head, sampler.iterate_in_order())
 
     checkpoint_time = -math.inf
     for epoch in range(len(epochs) + 1, settings.epochs + 1):
@@ -109,19 +112,14 @@ def fit_model(
 
 def refit_model(model: Model, dataset: Dataset, seed: int, epoch_count: int) -> None:
     """Train the first `epoch_count` epochs of the schedule, without val, and leave `model` with the last weights."""
+    sampler = BatchSampler(model, dataset)
+    prepare_head(model.head, sampler.iterate_in_order())
     if not isinstance(model.head.settings, TrainSettings):
         return
-    sampler = BatchSampler(model, dataset)
     step = TrainStep(model)
-    _prepare_head(model.head, sampler)
     for epoch in range(1, epoch_count + 1):
         _train_epoch(step, sampler, epoch, seed)
     step.optimizer.swap_average()
-
-
-@torch.no_grad()
-def _prepare_head(head: Head, sampler: BatchSampler) -> None:
-    head.prepare(sampler.iterate_in_order())
 
 
 def _train_epoch(step: TrainStep, sampler: BatchSampler, epoch: int, seed: int) -> float:
@@ -159,6 +157,6 @@ def _load_checkpoint(path: Path, step: TrainStep) -> tuple[list[EpochRecord], St
     for key, tensor in tensors.items():
         part, _, name = key.partition("/")
         parts[part][name] = tensor.clone()
-    step.model.module.load_state_dict(parts["head"])
+    load_state(step.model.module, parts["head"], step.model.head.context.device)
     step.optimizer.load_state(parts["adam"])
     return epochs, parts["best"]

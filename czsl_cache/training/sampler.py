@@ -42,11 +42,15 @@ class BatchSampler:
         objs = dataset.obj_column.single_targets[self._rows]
         self._labels = np.stack([attrs, objs, seen_indices, self._rows])  # One array needs one copy to the device.
 
-        settings = model.head.settings
-        self.batch_size = max(2, min(settings.batch_size, len(self._rows)))
-        self.step_count = max(settings.min_steps, math.ceil(len(self._rows) / self.batch_size))
-        if settings.max_steps:
-            self.step_count = min(self.step_count, settings.max_steps)
+    @property
+    def batch_size(self) -> int:
+        return max(2, min(int(self._head.settings.batch_size), len(self._rows)))
+
+    @property
+    def step_count(self) -> int:
+        settings = self._head.settings
+        count = max(settings.min_steps, math.ceil(len(self._rows) / self.batch_size))
+        return int(min(count, settings.max_steps or count))
 
     def iterate_in_order(self) -> Iterator[Batch]:
         """Yield every training image once, with its features for evaluation."""

@@ -98,6 +98,11 @@ def select_store(
         raise errors[0]
     if name not in get_short_names() and ":" not in name and not Path(recipe.backbone or "").is_dir():
         load_backbone(name)  # Raises the error that lists the names.
+    if (keys == b"").all():
+        raise NotCachedError(
+            f"No image of {dataset.name}, such as {dataset.images[0]}, has a file under {dataset.roots[0]} or is in "
+            f"{folders.cache}. Restore the files and run `czsl extract`, or import embeddings with `czsl cache import`."
+        )
     features = head_class.features(settings)
     is_default = features == head_class.features(head_class.Settings.check({})) and ":" not in recipe.head
     hint = format_extraction_hint(dataset, recipe.backbone or name, () if is_default else features, folders.cache)

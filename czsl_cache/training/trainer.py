@@ -35,6 +35,7 @@ from ..errors import UserError, format_parameter
 from ..evaluation.scoring import compute_head_metrics, create_feature_loader
 from ..extraction.reproduction import is_import_reproducible
 from ..heads import Head
+from ..heads.state import load_state
 from ..metrics.protocol import get_objective
 from ..runtime.device import get_device_name, get_dtype_name
 from ..runtime.logging import logger
@@ -191,7 +192,7 @@ def _train_head(
 
     if seed in options.trained:
         run.record.epochs, state = options.trained[seed]
-        model.head.load_state_dict(state)
+        load_state(model.head, state, cached.device)
     earlier_seconds = sum(epoch["seconds"] for epoch in run.record.epochs)
     if seed not in options.trained:
         _fit_run(run, model, options.tensorboard)

@@ -67,8 +67,8 @@ def edited_labels(dataset_copy):
     return write_rows(dataset_copy / "labels.csv", rows)
 
 
-def test_injected_errors_rank_first_with_their_true_labels(cli, catalogue, folders):
-    output = cli("audit", "--data", "dataset.toml", "--json")
+def test_injected_errors_rank_first_with_their_true_labels(cli, catalogue):
+    output = cli("audit", "--data", "dataset.toml", "--min-score", 0, "--json")
     suspects = json.loads(output.out)
     assert list(suspects[0]) == ["image", "column", "label", "suggestion", "score"]
     scores = [suspect["score"] for suspect in suspects]
@@ -80,7 +80,8 @@ def test_injected_errors_rank_first_with_their_true_labels(cli, catalogue, folde
     assert all(suspect["label"] not in ("", suspect["suggestion"]) for suspect in suspects)
     assert all(suspect["score"] < 0.5 for suspect in suspects if suspect["column"] == "Colour")
     assert "Skipping the column 'Season'" in output.err
-    assert not (folders.cache / "splits").exists()
+    assert czsl_cache.audit("dataset.toml") == [suspect for suspect in suspects if suspect["score"] >= 0.25]
+    assert scores[-1] < 0.05 and 20 <= sum(score >= 0.25 for score in scores) <= 24
 
     selected = czsl_cache.audit("dataset.toml", columns="details", top=5)
     assert selected == [suspect for suspect in suspects if suspect["column"] == "Details"][:5]
@@ -102,6 +103,7 @@ def test_the_table_the_csv_and_the_page_keep_labels_as_text(cached_cli, edited_l
 
 def test_an_edited_output_is_replaced_only_with_overwrite(cached_cli, dataset_directory, tiny_resnet):
     arguments = ["audit", "--data", dataset_directory, "--backbone", tiny_resnet, "--out", "audit.csv"]
+    arguments += ["--min-score", 0]
     Path("audit.csv").write_text("reviewed")
     assert "--overwrite" in cached_cli.get_refusal(*arguments)
     assert Path("audit.csv").read_text() == "reviewed"
@@ -144,7 +146,7 @@ def test_a_group_cannot_confirm_its_own_wrong_label(cli, catalogue):
     columns = {"image_column": "Photo", "obj_column": "Type", "attr_columns": "Colour", "group_column": "Product"}
     czsl_cache.init_data(write_rows("grouped.csv", rows), images="images", out="grouped.toml", **columns)
     cli("cache", "import", "grouped.npz", "--data", "grouped.toml", "--backbone", "other-network")
-    suspects = czsl_cache.audit("grouped.toml", "other-network", columns="Type", top=20)
+    suspects = czsl_cache.audit("grouped.toml", "other-network", columns="Type", top=20, min_score=0)
     assert {f"{row}.png" for row in wrong_rows} <= {suspect["image"] for suspect in suspects}
 
 

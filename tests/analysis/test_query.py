@@ -82,3 +82,18 @@ def test_a_value_without_training_images_is_unknown():
 def test_singular_and_plural_values_of_a_column_remain_distinct():
     parser = QueryParser([ColumnSchema("Type", ["Flat", "Flats", "Slipper Flats"], False)], [range(3)])
     assert [parser.parse_query(text).terms[0].values for text in ("flat", "flats")] == [{0}, {1, 2}]
+
+
+@pytest.mark.parametrize("label", ["Tshirts", "T-Shirts", "T shirt"])
+@pytest.mark.parametrize("spelling", ["t-shirt", "T-Shirts", "tshirt", "t shirt"])
+def test_a_compound_matches_in_any_spelling(label, spelling):
+    columns = [ColumnSchema("Type", ["Shirts", label], False), ColumnSchema("Colour", ["Red"], False)]
+    terms, unknown_words = QueryParser(columns, [[0, 1], [0]]).parse_query(f"red {spelling}")
+    assert ([(term.column, set(term.values)) for term in terms], unknown_words) == ([(1, {0}), (0, {1})], [])
+
+
+@pytest.mark.parametrize("colours, expected", [(["Blue", "Navy Blue"], {1}), (["Navy", "Navy Blue"], {0})])
+def test_the_first_word_of_an_attribute_names_it_unless_it_is_a_label(colours, expected):
+    columns = [ColumnSchema("Type", ["Shirts"], False), ColumnSchema("Colour", colours, False)]
+    terms, unknown_words = QueryParser(columns, [[0], [0, 1]]).parse_query("navy shirt")
+    assert (terms[0].column, terms[0].values, unknown_words) == (1, expected, [])

@@ -124,3 +124,35 @@ def test_invalid_query_is_refused(cli, run, dataset_directory, private_cache, qu
 def test_an_image_without_features_is_refused_with_the_extraction_command(cli, run, dataset_copy, private_cache):
     Image.new("RGB", (40, 40), "purple").save(dataset_copy / "images/000.png")
     assert "czsl extract" in cli.get_refusal("search", run, "star", "--data", dataset_copy)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="Lists the process's mapped files.")
+def test_the_index_is_not_mapped_when_it_is_replaced(run, dataset_directory, private_cache, monkeypatch):
+    """Windows refuses to replace a mapped file."""
+    data = Path(shutil.copytree(dataset_directory, "copy"))
+    rows = read_rows(data / "labels.csv")
+    write_rows(data / "labels.csv", rows[:-5])
+    czsl_cache.search(run, "red", data)
+    write_rows(data / "labels.csv", rows)
+    is_mapped = []
+    replace = Path.replace
+
+    def record_replace(source, target):
+        if Path(target).name.startswith("search-") and Path(target).exists():
+            is_mapped.append(str(Path(target).resolve()) in Path("/proc/self/maps").read_text())
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", record_replace)
+    czsl_cache.search(run, "red", data)
+    assert is_mapped == [False]
+
+
+def test_a_large_label_space_is_indexed_without_scoring_pairs(run, dataset_directory, private_cache, monkeypatch):
+    expected = czsl_cache.search(run, "red", dataset_directory, top=12)
+    for path in private_cache.glob("*/derived/search-*"):
+        path.unlink()
+    monkeypatch.setattr(search_index, "OPEN_WORLD_LIMIT", 1)
+    monkeypatch.setattr(search_index, "PairScorer", None)
+    results = czsl_cache.search(run, "red", dataset_directory, top=12)
+    attrs = {row["image"]: row["attr"] for row in read_rows(dataset_directory / "labels.csv")}
+    assert {attrs[result["image"]] for result in results + expected} == {"red"}

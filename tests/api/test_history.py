@@ -128,8 +128,8 @@ class ProjectMachine(RuleBasedStateMachine):
         self.rng = np.random.default_rng(0)
         self.rows = []
         self.image_count = 0
-        self.stale_data = set(IMAGE_DATA)
-        """The data sets that the user extracts or imports before the next command, even if it would succeed."""
+        self.stale_data = set()
+        """The data sets that the user imports again before the next command, even if it would succeed."""
         for index in range(54):
             self.draw_row(ATTRS[index % 3], OBJS[index // 3 % 3])
         draw_image("red", "star", self.rng).save(self.project / "query.png")

@@ -100,10 +100,29 @@ def test_an_import_follows_its_table_through_edits_splits_and_moves(cli):
     rows = read_rows("split.csv")
     Path("moved").mkdir()
     write_rows("moved/copy.csv", [rows[0] | {"obj": "clutch"}, *rows[1:]])
-    write_rows("bags.csv", [row | {"attr": row["attr"].replace("a", "colour")} for row in rows])
+    write_rows("bags.csv", [rows[0] | {"attr": "new"}, *rows[1:]])
     for data in ("bags.csv", "split.csv", "moved/copy.csv"):
         assert np.array_equal(read_features(data), expected)
         assert np.array_equal(read_features(data, "other"), other)
+
+
+@pytest.mark.parametrize("deleted_row", [60, 115])
+def test_renumbered_rows_do_not_get_the_embeddings_of_their_neighbours(cli, deleted_row):
+    import_embeddings(write_numbered_table("bags.csv", ["tote", "clutch", "satchel"]), 0)
+    rows = read_rows("bags.csv")
+    del rows[deleted_row]
+    write_rows("bags.csv", rows)
+    assert len(read_features("bags.csv")) == 119
+    write_rows("bags.csv", [row | {"image": index} for index, row in enumerate(rows)])
+    for options in ([], ["--backbone", "custom"]):
+        assert "czsl cache import" in cli.get_refusal("train", "--data", "bags.csv", *options)
+
+
+def test_a_data_set_that_was_only_trained_on_needs_no_files_afterwards(cli, photo_tree, tiny_backbone):
+    shutil.copytree("shop", "copy")
+    expected = cli.run_json("train", "--head", "zeroshot", "--data", "copy")["test"]
+    shutil.rmtree("copy/photos")
+    assert cli.run_json("train", "--head", "zeroshot", "--data", "copy")["test"] == expected
 
 
 def test_extracting_another_data_set_does_not_change_the_store(cli, dataset_copy, tiny_backbone):

@@ -104,7 +104,7 @@ def test_a_run_stores_the_columns_and_needs_no_image_files(cli, folders, catalog
         directory = Path(cli.run_json("train", "--head", "zeroshot", "--data", data)["run"])
         stored = Run.read(directory).labels[0]
         assert (stored.columns, stored.published) == (expected.columns, False)
-        assert json.loads((directory / "run.json").read_text())["format"] == 2
+        assert json.loads((directory / "run.json").read_text())["format"] == 3
 
 
 def test_the_descriptions_policy_decides_the_split(cli, dataset_copy, folders):

@@ -4,7 +4,6 @@ import csv
 import gzip
 import shlex
 import shutil
-import tomllib
 from pathlib import Path
 
 import openpyxl
@@ -216,8 +215,7 @@ def test_a_cell_with_several_objects_is_blank_but_a_taxonomy_path_is_a_label():
 def test_edited_keys_take_effect_and_are_not_overwritten(cli, photos):
     cli("data", "init", write_csv(encoding="mac_roman"), *OPTIONS, "--encoding", "mac_roman")
     text = Path("dataset.toml").read_text()
-    assert tomllib.loads(text)["separators"] == {"Kind": [], "Colour": ["/"], "Heel's height": []}
-    Path("dataset.toml").write_text('blank_values = ["n/a"]\n' + text.replace('"/",', ""))
+    Path("dataset.toml").write_text('blank_values = ["n/a"]\n' + text + "Colour = []")
     labels = list_labels("dataset.toml")
     assert (labels[1][2], labels[3][2:]) == (["Black/White"], (["crème"], []))
     problems = cli.run_json("data", "check", "dataset.toml", status=2)["problems"]
@@ -263,7 +261,6 @@ def test_one_of_several_matching_sheets_must_be_chosen(cli, photos):
         ((*OPTIONS, "--encoding", "ascii"), "line 5"),
         ((*OPTIONS, "--encoding", "ansi-x"), "Unknown `encoding`"),
         ((*OPTIONS, "--out", "table.csv", "--overwrite"), "must be a new .toml file"),
-        (OPTIONS[:4], "also needs --obj-column, --attr-column."),
         (("--pattern", "{obj}/{attr}", "--obj-column", "Kind"), "--obj-column is for a table"),
         (("--pattern", "{obj}"), "must have {obj} and {attr}"),
     ],

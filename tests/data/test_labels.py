@@ -1,4 +1,5 @@
 import math
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def test_table_variants_give_the_same_rows(tmp_path, form):
         (CLEAN.replace("None", ""), "line 3: the attribute is blank"),
         (CLEAN.replace("None", '"red, blue"'), "line 3: 'red, blue' looks like several"),
         (CLEAN.replace("None", "red;blue"), "line 3: 'red;blue' looks like several"),
-        (CLEAN.replace("None", "red,blue"), "line 3: more cells"),
+        (CLEAN.replace("None", "red,blue"), r"more cells(.|\n)*line 3"),
         (CLEAN.replace("val", "holdout"), "line 3: the split is 'holdout'"),
         (CLEAN.replace("val", ""), "line 3: the split is ''"),
         (CLEAN.replace("attr", "colour"), "no header row"),
@@ -69,7 +70,7 @@ def test_table_variants_give_the_same_rows(tmp_path, form):
         ("", "no header row"),
         (b"PK\x03\x04\x00\x00\xff\xfe", "CSV UTF-8"),
         (
-            'image,attr,obj,note\n1.jpg,red,hat,"5 inch\n2.jpg,red,cap,\n3.jpg,blue,cap,\n',
+            'image,attr,obj,note\n1.jpg,red,"hat,5 inch\n2.jpg,red,cap,\n3.jpg,blue,cap,\n',
             "line 2: a quote is never closed",
         ),
     ],
@@ -155,7 +156,7 @@ def test_the_encoding_is_detected(tmp_path, encoding, expected_name, attrs, objs
 )
 def test_few_western_words_are_read_as_windows_1252(word, second_word):
     text = f"image,attr,obj\r\n1.jpg,{word},{second_word}\r\n"
-    assert decode_text(text.encode("cp1252")) == (text, "Windows-1252")
+    assert decode_text(text.encode("cp1252"))[:2] == (text, "Windows-1252")
 
 
 @pytest.mark.parametrize(
@@ -221,12 +222,43 @@ def format_notes_table(notes, note_index, extension):
 
 @pytest.mark.parametrize("extension", [".jpg", ""])
 @pytest.mark.parametrize("note_index", [0, 1, 3])
+@pytest.mark.parametrize("notes", [['"big', 'heel 3"'], ['"big', "", "x", 'heel 3"'], ['"big', '3" heel'], ['"', '"']])
+def test_stray_quotes_in_an_unused_column_are_text(tmp_path, notes, note_index, extension):
+    dataset = load_content(tmp_path, format_notes_table(notes, note_index, extension))
+    assert dataset.images.tolist() == [f"{index}{extension}" for index in range(len(notes))]
+
+
+@pytest.mark.parametrize("extension", [".jpg", ""])
+@pytest.mark.parametrize("note_index", [0, 1, 3])
+def test_stray_quotes_beside_needed_quotes_are_refused(tmp_path, note_index, extension):
+    with pytest.raises(UserError, match="lines 3 to 4: stray quotes"):
+        load_content(tmp_path, format_notes_table(["", '"big', '"a, b"', ""], note_index, extension))
+
+
+def test_a_refusal_for_surplus_cells_names_every_line(tmp_path):
+    rows = [f"{index}.jpg,{'red,blue' if index % 3 else 'red'},hat\n" for index in range(60)]
+    with pytest.raises(UserError) as error:
+        load_content(tmp_path, "image,attr,obj\n" + "".join(rows))
+    assert re.findall(r"line (\d+)", str(error.value)) == [str(index + 2) for index in range(60) if index % 3]
+
+
 @pytest.mark.parametrize(
-    "notes", [['"big', 'heel 3"'], ['"big', "", "x", 'heel 3"'], ['"big', '3" heel'], ['"', '"'], ['"big', '"a, b"']]
-)
-def test_stray_quotes_that_join_rows_are_refused(tmp_path, notes, note_index, extension):
-    with pytest.raises(UserError, match=f"lines 3 to {len(notes) + 2}: stray quotes"):
-        load_content(tmp_path, format_notes_table(["", *notes, ""], note_index, extension))
+    "encoding, words",
+    [
+        ("cp1250", "Żółty"), ("cp1250", "Żółty Biały"), ("cp1250", "Červená"), ("cp1250", "hnědá Zelená"),
+        ("cp1250", "ezüst női"), ("cp1254", "şapka"), ("cp1257", "mėlyna"), ("cp1255", "אדום לבן"),
+        ("cp949", "파랑 흰색"), ("cp1256", "أخضر حذاء"), ("mac_roman", "Grün doré"),
+    ],
+)  # fmt: skip
+def test_a_short_table_is_read_correctly_or_refused_with_the_option(tmp_path, encoding, words):
+    path = tmp_path / "labels.csv"
+    path.write_text("image,attr,obj,note\n" + "".join(f"1.jpg,{word},hat,\n" for word in words.split()), encoding)
+    try:
+        assert read_table(path, ("image", "attr")).get_column("attr") == words.split()
+    except UserError as error:
+        assert "uncertain" in str(error) and "`encoding`" in str(error)
+    assert read_table(path, ("image", "attr"), encoding).get_column("attr") == words.split()
+    assert read_table(path, ("image", "obj")).get_column("obj")[0] == "hat"
 
 
 @pytest.mark.parametrize("extension", [".jpg", ""])

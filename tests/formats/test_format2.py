@@ -203,7 +203,10 @@ def test_resume_recognises_a_finished_run_without_training(cli, name):
 def test_an_unfinished_run_resumes_to_the_result_of_an_uninterrupted_run(cli):
     case = EXPECTED["uninterrupted"]
     (first_epoch,) = read_json("runs/unfinished/run.json")["epochs"]
-    assert_training_matches(cli.run_json(*case["arguments"], "--out", "runs/unfinished", "--resume"), case)
+    result = cli.run_json(*case["arguments"], "--out", "runs/unfinished", "--resume")
+    # The novelty model is fitted after the last epoch, so it is today's, which flags other test images.
+    expected_output = case["output"] | {"tags": {"val": case["output"]["tags"]["val"]}}
+    assert_training_matches(result, case | {"output": expected_output})
     assert read_json("runs/unfinished/run.json")["epochs"][0] == first_epoch  # Its duration shows that it is reused.
 
 
@@ -267,3 +270,11 @@ def test_a_new_export_agrees_with_the_stored_export(cli):
     cli(*EXPECTED["export"]["arguments"], "--out", "new-export")
     assert_matches(read_json("new-export/model.json"), read_json("exported/model.json"))
     assert_matches(run_exported_script("new-export"), EXPECTED["export"]["predictions"])
+
+
+def test_a_siglip_sweeps_report_shows_the_effect_of_zero_shot(cli):
+    Path("space.toml").write_text("[space]\nzero_shot = [0.0, 1.0, 4.0]")
+    options = EXPECTED["train"]["siglip"]["arguments"][1:]
+    cli("sweep", "space.toml", *options, "--out", "new-sweep")
+    cli("report", "new-sweep", "--out", "report.html")
+    assert "<figcaption>zero_shot:" in Path("report.html").read_text("utf-8")

@@ -231,11 +231,13 @@ def test_dark_inverted_and_non_finite_tiff_values():
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
-def test_only_high_bit_depth_tiffs_have_salted_keys():
+def test_only_high_bit_depth_files_have_salted_keys():
     def is_salted(content):
         return images.compute_content_key(content) != hashlib.sha256(content).hexdigest()[:32]
 
-    assert {name for name, (content, _) in create_samples().items() if is_salted(content)} == {"16-bit tiff", "float"}
+    samples = create_samples()
+    expected_names = {name for name in samples if name.startswith(("16-bit", "float"))}
+    assert {name for name, (content, _) in samples.items() if is_salted(content)} == expected_names
     assert is_salted(encode_tiff(RAMP.astype("<i4"))) and is_salted(encode_tiff(COLOUR.astype(">u2"), photometric=2))
     assert not any(map(is_salted, [encode_tiff(RAMP), encode_tiff(COLOUR, photometric=2), b"II*\0 damaged", b""]))
 

@@ -167,3 +167,10 @@ def test_the_script_decodes_as_the_product_does(tmp_path, mode, suffix):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("LAB")).tobytes()
     image.save(path := tmp_path / f"image.{suffix}", exif=exif, icc_profile=profile)
     np.testing.assert_array_equal(example.open_image(path, 96), decode_image(path.read_bytes(), 96))
+
+
+def test_the_size_limit_counts_the_pairs_text_features(cli, get_trained_run, monkeypatch):
+    monkeypatch.setattr(writer, "MAX_MODEL_BYTES", 1000)  # 12 pairs need 336 bytes without their text features.
+    monkeypatch.setattr(writer, "TagGraph", None)
+    assert "is for its 12 pairs" in cli.get_refusal("export", get_trained_run("best")["run"], "--out", "model")
+    assert not Path("model").exists()

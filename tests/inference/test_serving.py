@@ -276,13 +276,16 @@ def test_a_novel_image_gets_tags_only_on_request(cli, run, paths):
     run = Path(shutil.copytree(run, "sensitive"))
     replace(model, novelty=model.novelty._replace(scale=np.array(1e4))).write(Run.read(run))
     (novel,) = cli.run_json("predict", run, "a.png")
+    score = novel.pop("novelty")
+    assert score > 1 >= in_distribution["novelty"]
     assert novel == {
         "image": "a.png", "predictions": [], "attrs": [], "objs": [], "columns": {"obj": [], "attr": []}, "novel": True
     }  # fmt: skip
     assert "--tag-novel" in cli("predict", run, "a.png", "--out", "out.csv").err
-    assert [row["note"] for row in read_rows("out.csv")] == ["unlike the training images"]
+    (row,) = read_rows("out.csv")
+    assert (row["note"], float(row["novelty"])) == ("unlike the training images", pytest.approx(score, abs=1e-4))
     (tagged,) = cli.run_json("predict", run, "a.png", "--tag-novel")
-    assert tagged == in_distribution | {"novel": True}
+    assert tagged == in_distribution | {"novel": True, "novelty": score}
 
 
 @pytest.fixture
@@ -336,9 +339,11 @@ def test_a_target_precision_only_removes_tags(cli, run, paths):
 def test_a_row_has_the_tags_that_remain_without_a_pair():
     columns = {"obj": [{"label": "star", "probability": 0.91234}], "attr": []}
     table = PredictionTable(list(columns))
-    (row,) = table.format_rows({"image": "a.png", "predictions": [], "columns": columns, "novel": False})
+    (row,) = table.format_rows(
+        {"image": "a.png", "predictions": [], "columns": columns, "novel": False, "novelty": 0.5}
+    )
     cells = {title: cell for title, cell in zip(table.header, row, strict=True) if cell}
-    assert cells == {"image": "a.png", "obj": "star", "obj_probability": "0.9123"}
+    assert cells == {"image": "a.png", "obj": "star", "obj_probability": "0.9123", "novelty": 0.5}
 
 
 @pytest.mark.parametrize("head", ["best", "csp"])
@@ -375,7 +380,9 @@ def test_new_words_in_a_file(cli, run, get_trained_run, paths):
     assert "'gren' (did you mean 'green'?)" in cli("predict", run, *arguments, "--out", "out.csv").err
     pairs = {(row["attr"], row["obj"]) for row in read_rows("out.csv") if "new word" in row["note"]}
     assert pairs == {("Navy Blue", "cube"), ("gren", "star"), ("red velvet", "circle")}
-    assert "new words" in cli.get_refusal("predict", run, *arguments, "--target-precision", 0.9)
+    for options in (arguments[1:], ["--bias", 2]):
+        message = cli.get_refusal("predict", run, paths[0], *options, "--target-precision", 0.9)
+        assert f"--target-precision cannot be combined with {options[0]}" in message
     message = cli.get_refusal("predict", get_trained_run("scd")["run"], *arguments)
     assert "no text tower" in message and "line 2: gren star (did you mean 'green'?)" in message
     Path("pairs.txt").write_text("red velvet circle\n")

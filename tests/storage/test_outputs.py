@@ -78,6 +78,9 @@ def test_predict_keeps_the_rows_of_images_that_have_left_the_directory(
         cli(*predict)
         assert len(read_rows("tags.csv")) == count
 
+    Path("inbox/0.png").rename("inbox/renamed.png")
+    cli(*predict)
+
     shutil.rmtree("inbox")
     Path("inbox").mkdir()
     for index in range(4):

@@ -55,8 +55,8 @@ def test_the_counter_omits_blank_cells_and_counts_unknown_values_as_errors():
     probabilities = np.array([[0.9, 0.6], [0.8, 0.1], [0.7, 0.2], [0.99, 0.9], [0.95, 0.1]])
     targets = np.array([[0, 1], [1, -1], [0, 2], [-1, -1], [0, -1]])
     counter = ColumnCounter(2, True)
-    is_error = counter.add_block(probabilities, targets, probabilities > 0.5, {"90": probabilities > 0.75})
-    assert is_error.tolist() == [False, True, True, False, False]
+    outcomes = counter.add_block(probabilities, targets, probabilities > 0.5, {"90": probabilities > 0.75})
+    assert outcomes.tolist() == [1, 0, 0, -1, 1]
     assert counter.value_counts.tolist() == [[3, 1], [4, 1], [3, 2]]
     metrics = counter.compute_metrics()
     assert (metrics["images"], metrics["accuracy"], metrics["f1"]) == (4, 50, pytest.approx(800 / 11))

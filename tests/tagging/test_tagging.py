@@ -208,6 +208,7 @@ def test_novelty_flags_another_distribution_and_few_new_images(restored, train_c
         return F.normalize(3 * mean + 0.3 * torch.randn(count, 8, generator=generator) @ basis + noise)
 
     features = sample_features(train_count + val_count, basis[0])
+    dataset = dataset.select_rows(np.zeros(len(features), int))
     dataset = replace(dataset, split=np.repeat([TRAIN, VAL], [train_count, val_count]), groups=None)
     model = fit_novelty_model(head, dataset, lambda rows: dict.fromkeys(head.inputs(head.settings), features[rows]))
     score_novelty = create_novelty_scorer(model, CPU)

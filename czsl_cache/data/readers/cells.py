@@ -1,19 +1,23 @@
-"""Label cells: blank, one value, or several values joined by a separator."""
+"""Cells as text. A label cell is blank, one value, or several values joined by a separator."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 
-from ...text import normalize_label
-from .formats import LIST_SEPARATOR
-from .table import SPREADSHEET_ERROR
+from ...images.embedded import EmbeddedImage
+from ...text import NumberCell, normalize_label
+from .table import SPREADSHEET_ERROR, remove_invisible_characters
+
+LIST_SEPARATOR = "\x1f"
+"""Joins the items of a Parquet list cell."""
 
 _DEFINITE_SEPARATORS = (";", "|", "\n")
 _POSSIBLE_SEPARATORS = (",", "/")
 """These also occur inside single values."""
-_INDIVISIBLE = r"\([^()]*\)|&#?\w+;|(?<=\d)[/,](?=\d)|(?i:\bn/a\b|\bw/)"
-"""Parentheses, HTML entities, fractions, decimal commas, `N/A`, `w/` and `w/o`."""
+_INDIVISIBLE = r"\\,|\([^()]*\)|&#?\w+;|(?<=\d)[/,](?=\d)|(?i:\bn/a\b|\bw/)"
+"""WooCommerce's escaped comma, parentheses, HTML entities, fractions, decimal commas, `N/A`, `w/` and `w/o`."""
 _LIST_LITERAL = re.compile(r"""\[\s*((['"]).*\2|)\s*\]""", re.DOTALL)
 _QUOTED_ITEM = re.compile(r"""(['"])(.*?)\1(?=\s*[,\]]|\s+['"])""", re.DOTALL)
 """A list of strings as pandas or JSON writes it to a text cell."""
@@ -22,6 +26,36 @@ _MIN_OBJECT_SUPPORT = 0.75
 """The fraction of a separator's parts that must be values elsewhere in the column."""
 _REPEATED_PART_WEIGHT = 0.75
 """The support from an attribute that is never an entire value, but is a part of several."""
+
+
+class EmbeddedCell(str):
+    """A cell that holds an image file. Its text is the name that the table gives that file, if any."""
+
+    image: EmbeddedImage
+
+    @classmethod
+    def create(cls, name: str, image: EmbeddedImage) -> "EmbeddedCell":
+        cell = cls(name)
+        cell.image = image
+        return cell
+
+
+def format_cell(value: object) -> str:
+    if isinstance(value, str):
+        return _clean_text(value)
+    if isinstance(value, float):  # A spreadsheet keeps 15 digits. A longer integer gets an exponent, as it does there.
+        return "" if math.isnan(value) else NumberCell(f"{value:.15g}")
+    if isinstance(value, int) and not isinstance(value, bool):
+        return NumberCell(value)
+    if isinstance(value, list):
+        return LIST_SEPARATOR.join(filter(None, map(format_cell, value)))
+    if isinstance(value, bytes):
+        return _clean_text(value.decode(errors="replace"))
+    return "" if value is None else str(value)
+
+
+def _clean_text(text: str) -> str:
+    return (text if text.isprintable() else remove_invisible_characters(text)).strip()
 
 
 @cache
@@ -43,8 +77,17 @@ def split_cell(cell: str, separators: Sequence[str], blank_values: Collection[st
     if _LIST_LITERAL.fullmatch(cell):
         cell = LIST_SEPARATOR.join(match[2] for match in _QUOTED_ITEM.finditer(cell))
     marked = _compile_separators(tuple(separators)).sub(_mark_separator, cell)
-    values = {normalize_label(part): part.strip() for part in marked.split(LIST_SEPARATOR)}
+    parts = marked.replace("\\,", ",").split(LIST_SEPARATOR)
+    values = {normalize_label(part): part.strip() for part in parts}
     return tuple(value for key, value in values.items() if key and key not in blank_values)
+
+
+def keep_deepest_category(cell: str) -> str:
+    """Return `Clothing > Hoodies` for `Clothing, Clothing > Hoodies`, and any other cell as it is."""
+    if ">" not in cell or "," not in cell:
+        return cell
+    paths = sorted((path.strip() for path in re.split(r"(?<!\\),", cell)), key=len)
+    return paths[-1] if all(paths[-1].startswith(f"{path} >") for path in paths[:-1]) else cell
 
 
 def detect_separators(cells: Iterable[str], is_object: bool = False) -> list[str]:
@@ -59,7 +102,8 @@ def detect_separators(cells: Iterable[str], is_object: bool = False) -> list[str
     for separator in (*_DEFINITE_SEPARATORS, *_POSSIBLE_SEPARATORS):
         if not any(separator in cell for cell in distinct_cells):
             continue
-        if separator in _DEFINITE_SEPARATORS and not is_object:
+        has_escapes = separator == "," and any("\\," in cell for cell in distinct_cells)
+        if has_escapes or (separator in _DEFINITE_SEPARATORS and not is_object):
             is_separator = any(split_cell(cell, [separator]) != split_cell(cell, []) for cell in distinct_cells)
         else:
             values = {normalize_label(value) for cell in distinct_cells for value in split_cell(cell, separators)}

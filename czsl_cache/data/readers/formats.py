@@ -1,6 +1,6 @@
-"""Read a CSV file, a workbook or a Parquet file as a table of text cells."""
+"""Read a CSV file, a workbook or Parquet files as a table of text cells."""
 
-import math
+import glob
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import UserError, create_unknown_name_error, format_parameter
-from ...text import NumberCell
+from ...images.files import walk_files
+from .cells import format_cell
 from .table import (
     MAX_HEADER_ROW,
     SAVE_HINT,
@@ -18,14 +19,11 @@ from .table import (
     check_table_file,
     guess_titles,
     read_table,
-    remove_invisible_characters,
 )
 
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet, CalamineWorkbook
 
-LIST_SEPARATOR = "\x1f"
-"""Joins the items of a Parquet list cell."""
 _FORMATS_BY_SIGNATURE = {b"PK\x03\x04": "workbook", b"\xd0\xcf\x11\xe0": "workbook", b"PAR1": "parquet"}
 _HEADER_SEARCH_ROW_COUNT = 20 * MAX_HEADER_ROW
 """The rows of a sheet that are read to find its first `MAX_HEADER_ROW` non-empty rows."""
@@ -33,9 +31,24 @@ _HEADER_SEARCH_ROW_COUNT = 20 * MAX_HEADER_ROW
 
 def detect_format(path: Path) -> str:
     """Return `workbook`, `parquet` or `csv`, from the content of a file and not from its suffix."""
-    check_table_file(path)
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
     with path.open("rb") as file:
         return _FORMATS_BY_SIGNATURE.get(file.read(4), "csv")
+
+
+def list_parquet_files(path: Path) -> list[Path]:
+    """Return the Parquet files that `path` names, as a file, a directory or a pattern with `*`."""
+    if path.is_dir():
+        candidates = [path / name for name in walk_files(path, is_exhaustive=False) if name.endswith(".parquet")]
+    elif path.exists():
+        candidates = [path]
+    else:
+        pattern = glob.escape(str(path)).replace("[*]", "*")
+        candidates = [Path(name) for name in glob.glob(pattern, recursive=True)]
+    return sorted(
+        candidate for candidate in candidates if candidate.is_file() and detect_format(candidate) == "parquet"
+    )
 
 
 def read_any_table(
@@ -52,34 +65,18 @@ def read_any_table(
     Raises:
         MissingHeaderError: No row has the `required` columns.
     """
-    match detect_format(path):
-        case "workbook":
-            table = _read_workbook(path, required, sheet, all_columns)
-        case "parquet":
-            table = _read_parquet(path, required, all_columns)
-        case _:
-            return read_table(path, required, encoding)
+    if parquet_paths := list_parquet_files(path):
+        from .parquet import read_parquet_files
+
+        table = replace(read_parquet_files(parquet_paths, required, all_columns), path=path)
+    elif detect_format(path) == "workbook":
+        check_table_file(path)
+        table = _read_workbook(path, required, sheet, all_columns)
+    else:
+        return read_table(path, required, encoding)
     if not table.rows:
         raise UserError(f"{path} has no rows under its header.")
     return table
-
-
-def _format_cell(value: object) -> str:
-    if isinstance(value, str):
-        return _clean_text(value)
-    if isinstance(value, float):  # A spreadsheet keeps 15 digits. A longer integer gets an exponent, as it does there.
-        return "" if math.isnan(value) else NumberCell(f"{value:.15g}")
-    if isinstance(value, int) and not isinstance(value, bool):
-        return NumberCell(value)
-    if isinstance(value, list):
-        return LIST_SEPARATOR.join(filter(None, map(_format_cell, value)))
-    if isinstance(value, bytes):
-        return _clean_text(value.decode(errors="replace"))
-    return "" if value is None else str(value)
-
-
-def _clean_text(text: str) -> str:
-    return (text if text.isprintable() else remove_invisible_characters(text)).strip()
 
 
 def _select_columns(table: Table, required: Sequence[str], all_columns: bool) -> list[int]:
@@ -106,10 +103,10 @@ def _read_workbook(path: Path, required: Sequence[str], sheet_name: str | None, 
     indices = _select_columns(table, required, all_columns)
     table = replace(table, header=[header[index] for index in indices])
 
-    format_cell = lru_cache(4096, typed=True)(_format_cell)  # Repeated labels also share their memory.
+    format_value = lru_cache(4096, typed=True)(format_cell)  # Repeated labels also share their memory.
     first_index = header_index + 1
     for line, values in enumerate(_read_sheet_rows(sheet, first_index), start=first_index + 1):
-        row = [format_cell(values[index]) for index in indices]
+        row = [format_value(values[index]) for index in indices]
         if any(row) and row != table.header:
             table.lines.append(line)
             table.rows.append(row)
@@ -154,7 +151,7 @@ def _read_leading_rows(sheet: "CalamineSheet") -> dict[int, list[str]]:
     """Return the first `MAX_HEADER_ROW` non-empty rows, by index."""
     rows = {}
     for index, values in enumerate(sheet.to_python(skip_empty_area=False, nrows=_HEADER_SEARCH_ROW_COUNT)):
-        row = [_format_cell(value) for value in values]
+        row = [format_cell(value) for value in values]
         if any(row):
             rows[index] = row
         if len(rows) == MAX_HEADER_ROW:
@@ -182,32 +179,3 @@ def _read_sheet_rows(sheet: "CalamineSheet", start: int) -> list[list[Any]]:
                 for row in rows[top + 1 : bottom + 1]:
                     row[left] = rows[top][left]
     return rows[start:]
-
-
-def _read_parquet(path: Path, required: Sequence[str], all_columns: bool) -> Table:
-    import pyarrow as pa
-    import pyarrow.parquet
-
-    def read_column(field: pa.Field) -> list[str]:
-        is_binary = pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type)
-        if pa.types.is_struct(field.type) or (is_binary and field.name not in required_titles):
-            return [""] * parquet.metadata.num_rows  # It may hold the image files.
-        values = parquet.read([field.name]).column(0)
-        if pa.types.is_float32(field.type):  # Direct widening would turn 7152.3 into 7152.2998046875.
-            values = values.cast(pa.string()).cast(pa.float64())
-        return list(map(_format_cell, values.to_pylist()))
-
-    try:
-        with path.open("rb") as file:
-            parquet = pyarrow.parquet.ParquetFile(file)
-            fields = list(parquet.schema_arrow)
-            table = Table(path, [field.name for field in fields], [], [], None)
-            if not table.has_columns(required):
-                raise MissingHeaderError(f"{path} does not have the columns {', '.join(required)}.")
-            required_titles = set(map(table.get_title, required))
-            fields = [fields[index] for index in _select_columns(table, required, all_columns)]
-            columns = [read_column(field) for field in fields]
-            rows = list(map(list, zip(*columns, strict=True)))
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is damaged or not a Parquet file ({error}).") from error
-    return Table(path, [field.name for field in fields], list(range(1, len(rows) + 1)), rows, None)

@@ -8,7 +8,7 @@ from .table import SPREADSHEET_ERROR, Table, normalize_title
 
 EXPLICIT_GROUP_COLUMN = "split_group"
 """Takes precedence over every other column. If all its cells are blank, rows are not grouped."""
-_NOUNS = ("product", "sku", "item", "itemgroup", "style", "group")
+_NOUNS = ("handle", "urlhandle", "product", "sku", "item", "itemgroup", "style", "group")
 _TITLE = re.compile(rf"(?:parent)?({'|'.join(_NOUNS)})s?(?:id|no|nr|num|number|code|key|ref|(name))?")
 _PLACEHOLDERS = {"-", "?", "na", "n/a", "#n/a", "#ref!", "nan", "none", "null", "unknown"}
 

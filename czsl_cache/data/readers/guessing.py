@@ -1,4 +1,4 @@
-"""Guess the role of each column of a table, to suggest a `czsl data init` command."""
+"""Guess the role of each column of a table, for `czsl data init` and for the errors that suggest it."""
 
 import math
 import os
@@ -13,18 +13,38 @@ from ...errors import UserError, create_unknown_name_error
 from ...images.files import scan_image_files
 from ...images.ids import ImageMatcher
 from ..dataset import UNSPLIT
-from .cells import detect_separators, split_cell
+from .cells import EmbeddedCell, detect_separators, split_cell
 from .formats import read_any_table
 from .groups import find_group_column
+from .products import split_image_cell
 from .table import Table, normalize_title, parse_split
 
 _SAMPLE_ROW_COUNT = 3000
 _MAX_SCANNED_FILES = 500_000
 _MAX_VALUE_COUNT = 300
 _MAX_LABEL_LENGTH = 60
+_MAX_ID_CELL_LENGTH = 10_000
 _IMAGE_TITLE = re.compile(r"image|img|photo|picture|file|path|url")
 _OBJ_TITLE = re.compile(r"^obj|categor|class|^(product|article|item)?type$|^kind$")
-_ATTR_TITLE = re.compile(r"^attr|material|colou?r|fabric|pattern")
+_ATTR_TITLE = re.compile(r"^attr|^option\d*value|material|colou?r|fabric|pattern")
+_OPERATIONAL_TITLE = re.compile(
+    r"^(attribute|option)\d+(name|visible|global|default|linkedto)$|status|published|visib|stock|inventory|tax|shipping"
+    r"|fulfil|backorder|price|weight|seo|title|description|alttext|position|^(parent|name|body.*|.*sku|.*date)$"
+)
+"""The columns of shops' exports that describe a listing, and not what its photo shows."""
+_OPERATIONAL_VALUES = {
+    "true",
+    "false",
+    "yes",
+    "no",
+    "simple",
+    "variable",
+    "variation",
+    "grouped",
+    "external",
+    "virtual",
+}
+"""Flags, and WooCommerce's `Type`."""
 _NUMERIC_CELL = re.compile(r"[\W\d]*")
 """Prices, counts and dates."""
 
@@ -33,6 +53,14 @@ class _ColumnProfile(NamedTuple):
     single_share: float
     """The fraction of cells with exactly one value."""
     value_count: int
+
+
+class ColumnGuess(NamedTuple):
+    image: str
+    image_directory: Path | None
+    """The directory of the files that the image column matches."""
+    obj: str | None
+    attrs: list[str]
 
 
 def find_set_column(table: Table) -> str | None:
@@ -74,15 +102,33 @@ def create_columns_error(
     )
 
 
-def _format_init_command(table: Table, images: Path | None, encoding: str | None) -> str:
+def guess_columns(
+    table: Table,
+    root: Path,
+    image_name: str | None = None,
+    obj_name: str | None = None,
+    attr_names: Sequence[str] = (),
+    other_names: Sequence[str | None] = (),
+) -> ColumnGuess:
+    """Return the given columns, and guesses for the others, which are none of `other_names`."""
     sample = table.rows[:: math.ceil(len(table.rows) / _SAMPLE_ROW_COUNT)]
     columns = {
         title: [row[index] for row in sample]
         for index, title in enumerate(table.header)
         if title and table.header.count(title) == 1
     }
-    image_title, image_directory = _guess_images(columns, images or table.path.parent)
-    obj_title, attr_titles = _guess_label_columns({t: cells for t, cells in columns.items() if t != image_title})
+    image_title = image_name and table.get_title(image_name)
+    image_title, image_directory = _guess_images({image_title: columns[image_title]} if image_title else columns, root)
+
+    given_names = [image_title, obj_name, *attr_names, *other_names]
+    used_titles = {table.get_title(name) for name in given_names if name and table.has_columns([name])}
+    candidates = {title: cells for title, cells in columns.items() if title not in used_titles}
+    obj_title, attr_titles = _guess_label_columns(candidates, needs_obj=not obj_name)
+    return ColumnGuess(image_title, image_directory, obj_name or obj_title, list(attr_names) or attr_titles)
+
+
+def _format_init_command(table: Table, images: Path | None, encoding: str | None) -> str:
+    image_title, image_directory, obj_title, attr_titles = guess_columns(table, images or table.path.parent)
     options = [
         ("sheet", table.sheet),
         ("encoding", encoding),
@@ -99,8 +145,17 @@ def _format_init_command(table: Table, images: Path | None, encoding: str | None
 
 def _guess_images(columns: dict[str, list[str]], root: Path) -> tuple[str, Path | None]:
     """Return the column whose cells match the most files under `root`, and the directory of those files."""
+    for title, cells in columns.items():
+        if isinstance(cells[0], EmbeddedCell) and _IMAGE_TITLE.search(title.casefold()):
+            return title, root
+
     matcher = ImageMatcher(root, scan_image_files(root, _MAX_SCANNED_FILES))
-    ids = {title: list(dict.fromkeys(cells)) for title, cells in columns.items()}
+    ids = {
+        title: list(
+            dict.fromkeys(id_ for cell in cells if len(cell) < _MAX_ID_CELL_LENGTH for id_ in split_image_cell(cell))
+        )
+        for title, cells in columns.items()
+    }
     matches = {title: matcher.match_ids(ids[title]) for title in columns}
 
     def rank_column(title: str) -> tuple[int, bool, int]:
@@ -117,7 +172,7 @@ def _guess_images(columns: dict[str, list[str]], root: Path) -> tuple[str, Path 
     return title, root
 
 
-def _guess_label_columns(columns: dict[str, list[str]]) -> tuple[str | None, list[str]]:
+def _guess_label_columns(columns: dict[str, list[str]], needs_obj: bool) -> tuple[str | None, list[str]]:
     """Return the object column and the attribute columns. The first of these has a single value most often."""
     profiles = {}
     for title, cells in columns.items():
@@ -125,7 +180,9 @@ def _guess_label_columns(columns: dict[str, list[str]]) -> tuple[str | None, lis
             profiles[title] = profile
     obj_titles = [title for title in profiles if _OBJ_TITLE.search(normalize_title(title))]
     other_titles = [title for title in profiles if not _is_attr_title(title)]
-    obj_title = max(obj_titles or other_titles, key=lambda title: profiles[title], default=None)
+    obj_title = None
+    if needs_obj:
+        obj_title = max(obj_titles or other_titles, key=lambda title: profiles[title], default=None)
     attr_titles = [title for title in profiles if title != obj_title and title not in obj_titles]
     attr_titles.sort(key=lambda title: (not _is_attr_title(title), -profiles[title].single_share))
     return obj_title, attr_titles
@@ -138,6 +195,13 @@ def _is_attr_title(title: str) -> bool:
 def _profile_label_column(title: str, cells: list[str]) -> _ColumnProfile | None:
     """Return None unless the column's title or its cells suggest labels."""
     distinct_cells = set(cells) - {""}
+    if (
+        _OPERATIONAL_TITLE.search(normalize_title(title))
+        or {cell.lower() for cell in distinct_cells} <= _OPERATIONAL_VALUES
+    ):
+        return None
+    if any("://" in cell or len(cell) > _MAX_ID_CELL_LENGTH for cell in distinct_cells):
+        return None
     has_label_title = _OBJ_TITLE.search(normalize_title(title)) or _is_attr_title(title)
     has_words = any(not _NUMERIC_CELL.fullmatch(cell) and parse_split(cell) == UNSPLIT for cell in distinct_cells)
     if not (has_label_title or has_words):
@@ -149,7 +213,7 @@ def _profile_label_column(title: str, cells: list[str]) -> _ColumnProfile | None
     if not values:
         return None
     if not has_label_title:
-        is_categorical = 1 < len(values) <= min(_MAX_VALUE_COUNT, len(cells) // 2)
+        is_categorical = 1 < len(values) <= min(_MAX_VALUE_COUNT, sum(map(bool, cells)) // 2)
         is_identifier = find_group_column(Table(Path(), [title], [], [])) and len(values) > len(cells) ** 0.5
         if not is_categorical or is_identifier or max(map(len, values)) > _MAX_LABEL_LENGTH:
             return None

@@ -1,5 +1,6 @@
 """Matching the ids in a table's image column to files."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,10 +9,26 @@ from ...errors import UserError, format_items
 from ...images.ids import ImageMatcher
 from ...text import normalize_label
 from ..dataset import Finding
+from .cells import EmbeddedCell
 from .table import Table
 
 _ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?e\+\d+", re.IGNORECASE)
 _TEXT_HINT = "Export the table again with the ids stored as text."
+
+
+class NoImagesError(UserError):
+    """No image file is where a description expects its images."""
+
+
+def list_embedded_images(cells: Sequence[str], root: Path) -> list[str] | None:
+    """Return the names, relative to `root`, of the images that `cells` hold; None if they only name files."""
+    images = [cell.image for cell in cells if isinstance(cell, EmbeddedCell)]
+    if not images:
+        return None
+    if len(images) < len(cells):
+        raise UserError("Some of the Parquet files hold their images, and others only paths. Describe them separately.")
+    relative_paths = {file: Path(os.path.relpath(file, root)).as_posix() for file in {image.file for image in images}}
+    return [str(image._replace(file=relative_paths[image.file])) for image in images]
 
 
 def match_images(table: Table, column: str, root: Path, files: Sequence[str]) -> tuple[list[str | None], list[Finding]]:
@@ -53,7 +70,7 @@ def match_images(table: Table, column: str, root: Path, files: Sequence[str]) ->
     images = [candidates[0] if len(candidates) == 1 else None for candidates in matches]
     if not any(images):
         details = "".join(f"\n{message}{format_items(items, 3)}" for _, message, items in findings if items)
-        raise UserError(
+        raise NoImagesError(
             f"No id in the column '{table.get_title(column)}' of {table.path} fits exactly one of the "
             f"{len(files):,} image files, such as {files[0]}.{details}"
         )

@@ -1,5 +1,6 @@
 """Reading the label columns and the split column of a table."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from ...text import normalize_label
 from ..columns import Column
 from ..dataset import UNSPLIT, Finding
 from ..description import Description
-from .cells import detect_separators, split_cell
+from .cells import detect_separators, keep_deepest_category, split_cell
 from .table import SPREADSHEET_ERROR, Table, parse_split
 
 
@@ -36,6 +37,8 @@ def read_label_columns(table: Table, description: Description) -> LabelColumns:
     several_objects = []
     for title in titles:
         cells = table.get_column(title)
+        if title == obj_title:
+            cells = list(map(cache(keep_deepest_category), cells))
         distinct_cells = set(cells)
         if title in configured:
             separators[title] = configured[title]

@@ -10,17 +10,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from statistics import median_high
 from typing import TYPE_CHECKING
 
-from ...errors import UserError, create_unknown_name_error
+from ...errors import UserError, create_unknown_name_error, format_items, format_parameter
 from ...storage.atomic import format_size
 from ...storage.tables import unescape_formula
 from ...text import normalize_label
 from ..dataset import TEST, TRAIN, UNSPLIT, VAL
-from .encoding import decode_text
+from .encoding import DecodedText, decode_text
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -48,11 +48,17 @@ SPREADSHEET_ERROR = re.compile(
 )
 """`#REF!`, `#NAME?` and the like in any language, the translations of `#N/A`, and LibreOffice's error codes."""
 _FILE_EXTENSION = re.compile(r"\.[a-z][a-z0-9]{2,3}$", re.IGNORECASE)
+csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))  # A product's description may exceed the default.
+
 SAVE_HINT = "Save it as CSV in UTF-8 (from a spreadsheet, as 'CSV UTF-8')."
 
 
 class MissingHeaderError(UserError):
     """No row of the file has the required columns."""
+
+
+class _StrayQuoteError(UserError):
+    """Quotes join several rows, or are never closed."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +120,10 @@ def normalize_title(title: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    return _decode_file(path)[0]
+    decoded = _decode_file(path)
+    if decoded.alternatives:
+        raise UserError(f"The encoding of {path} is uncertain: {' or '.join(decoded.alternatives)}. Save it in UTF-8.")
+    return decoded.text
 
 
 def check_table_file(path: Path) -> None:
@@ -138,24 +147,21 @@ def _decompress(path: Path, content: bytes) -> bytes:
     return content
 
 
-def _decode_file(path: Path, encoding: str | None = None) -> tuple[str, str]:
-    """Return the text of a file, which may be compressed, and the name of its given or detected encoding."""
+def _decode_file(path: Path, encoding: str | None = None) -> DecodedText:
+    """Return the text of a file, which may be compressed, in its given or detected encoding."""
     check_table_file(path)
     content = path.read_bytes()
     if content.startswith(_GZIP_SIGNATURE):
         content = _decompress(path, content)
     try:
-        if encoding:
-            text = content.decode(encoding)
-        else:
-            text, encoding = decode_text(content)
+        decoded = DecodedText(content.decode(encoding), encoding) if encoding else decode_text(content)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"is not in the `encoding` {encoding}" if encoding else "is not text, or mixes encodings"
         raise UserError(f"{path}, line {line}: the file {cause}. {SAVE_HINT}") from error
     except (LookupError, UnicodeError) as error:
         raise UserError(f"Unknown `encoding` {encoding!r} for {path}. Use a name such as utf-8 or cp1252.") from error
-    return remove_invisible_characters(text), encoding
+    return decoded._replace(text=remove_invisible_characters(decoded.text))
 
 
 def guess_titles(readings: Iterable[Sequence[list[str]]]) -> list[str]:
@@ -170,8 +176,9 @@ def guess_titles(readings: Iterable[Sequence[list[str]]]) -> list[str]:
     return [title for title in header if title and counts[normalize_title(title)] == 1]
 
 
-def _create_reader(text: str, delimiter: str) -> "Reader":
-    return csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+def _create_reader(text: str, delimiter: str, has_quoting: bool = True) -> "Reader":
+    lines = io.StringIO(text, newline=None)
+    return csv.reader(lines, delimiter=delimiter, quotechar='"' if has_quoting else None, skipinitialspace=True)
 
 
 def _iterate_rows(reader: "Reader", text: str) -> Iterator[list[str]]:
@@ -195,26 +202,73 @@ def read_table(path: Path, required: Sequence[str], encoding: str | None = None)
 
     The first of `required` identifies a row. Without any, the header is guessed.
     """
-    text, encoding = _decode_file(path, encoding)
-    if not required:
-        required = guess_titles(_read_leading_rows(text, delimiter) for delimiter in _DELIMITERS)
-    if not required:
+    decoded = _decode_file(path, encoding)
+    titles = required or guess_titles(_read_leading_rows(decoded.text, delimiter) for delimiter in _DELIMITERS)
+    if not titles:
         raise MissingHeaderError(f"{path} has no header row with several columns. {SAVE_HINT}")
 
-    text += f"\n{_END_SENTINEL}"
     for delimiter in _DELIMITERS:
-        reader = _create_reader(text, delimiter)
-        table = _find_header(path, _iterate_rows(reader, text), required, encoding)
-        if table is None:
-            continue
+        try:
+            table = _parse_table(path, decoded, titles, delimiter, has_quoting=True)
+        except _StrayQuoteError:
+            table = _parse_unquoted_table(path, decoded, titles, delimiter, required)
+            if table is None:
+                raise
+        if table is not None:
+            if not table.rows:
+                raise UserError(f"{path} has no rows under its header.")
+            _check_encoding(table, required, decoded.alternatives)
+            return table
+
+    if decoded.alternatives and not all(map(str.isascii, titles)):
+        raise _create_encoding_error(path, "its header", decoded.alternatives)
+    raise MissingHeaderError(f"{path} has no header row with the columns {', '.join(titles)}.")
+
+
+def _parse_table(
+    path: Path, decoded: DecodedText, required: Sequence[str], delimiter: str, has_quoting: bool
+) -> Table | None:
+    """Return None if no row has the `required` columns under this `delimiter`."""
+    text = f"{decoded.text}\n{_END_SENTINEL}"
+    reader = _create_reader(text, delimiter, has_quoting)
+    table = _find_header(path, _iterate_rows(reader, text), required, decoded.encoding)
+    if table is not None:
         try:
             _append_rows(table, reader, text, required)
         except csv.Error as error:
             raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
-        if not table.rows:
-            raise UserError(f"{path} has no rows under its header.")
-        return table
-    raise MissingHeaderError(f"{path} has no header row with the columns {', '.join(required)}.")
+    return table
+
+
+def _parse_unquoted_table(
+    path: Path, decoded: DecodedText, titles: Sequence[str], delimiter: str, required: Sequence[str]
+) -> Table | None:
+    """Return the table with its quotes as text, as in Amazon's reports, unless a `required` cell then is doubtful."""
+    try:
+        table = _parse_table(path, decoded, titles, delimiter, has_quoting=False)
+    except UserError:
+        return None
+    if table is None or any(cell.startswith('"') for name in required for cell in table.get_column(name)):
+        return None
+    # A line of a cell that was meant to be quoted has too few cells.
+    lines = io.StringIO(decoded.text, newline=None).readlines()
+    min_width = len(table.header) // 2 + 1 if delimiter == "\t" else len(table.header)
+    return table if all(lines[line - 1].count(delimiter) + 1 >= min_width for line in table.lines) else None
+
+
+def _check_encoding(table: Table, required: Sequence[str], alternatives: Sequence[str]) -> None:
+    """Raise `UserError` if an uncertain encoding affects a cell of a `required` column."""
+    for name in required if alternatives else ():
+        if cell := next(filterfalse(str.isascii, table.get_column(name)), None):
+            raise _create_encoding_error(table.path, repr(cell), alternatives)
+
+
+def _create_encoding_error(path: Path, example: str, alternatives: Sequence[str]) -> UserError:
+    return UserError(
+        f"The encoding of {path} is uncertain, so {example} may be misread. The likeliest are "
+        f"{', '.join(alternatives)}. Name it with {format_parameter('encoding')} of `czsl data init`, or with the key "
+        f"`encoding` of its output. Or {SAVE_HINT[0].lower()}{SAVE_HINT[1:]}"
+    )
 
 
 def _find_header(path: Path, rows: Iterator[list[str]], required: Sequence[str], encoding: str) -> Table | None:
@@ -230,21 +284,22 @@ def _find_header(path: Path, rows: Iterator[list[str]], required: Sequence[str],
 def _append_rows(table: Table, reader: "Reader", text: str, required: Sequence[str]) -> None:
     """Append the remaining rows of `reader`, which reads `text`, except repetitions of the header."""
     width = len(table.header)
-    has_quotes = '"' in text
+    has_quotes = '"' in text and reader.dialect.quotechar is not None
+    surplus_lines = []
     get_lines = cache(lambda: io.StringIO(text, newline=None).readlines())
     previous_line = reader.line_num
     for row in _iterate_rows(reader, text):
         if row[-1].endswith(_END_SENTINEL):
             if row == [_END_SENTINEL]:
-                return
+                break
             line = reader.line_num - row[-1].count("\n")
-            raise UserError(f"{table.path}, line {line}: a quote is never closed. Close or remove it.")
+            raise _StrayQuoteError(f"{table.path}, line {line}: a quote is never closed. Close or remove it.")
 
         if has_quotes and reader.line_num > previous_line + 1:
             lines = get_lines()[previous_line : reader.line_num]
             indices = _find_row_lines(table, required, lines, reader.dialect.delimiter)
             if len(indices) > 1:
-                raise UserError(
+                raise _StrayQuoteError(
                     f"{table.path}, lines {previous_line + 1 + indices[0]} to {reader.line_num}: stray quotes join "
                     "these rows into one cell. Remove them, or quote each such cell and double its quotes."
                 )
@@ -252,11 +307,17 @@ def _append_rows(table: Table, reader: "Reader", text: str, required: Sequence[s
 
         if len(row) != width:
             if any(row[width:]):
-                raise csv.Error("more cells than the header has; put quotes around a cell with a separator")
+                surplus_lines.append(f"line {reader.line_num}")
             row = row[:width] + [""] * (width - len(row))
         if row != table.header:
             table.lines.append(reader.line_num)
             table.rows.append(row)
+
+    if surplus_lines:
+        raise UserError(
+            f"{table.path} has rows with more cells than the header. Put quotes around each cell that has a "
+            f"separator:{format_items(surplus_lines, limit=None)}"
+        )
 
 
 def _find_row_lines(table: Table, required: Sequence[str], lines: list[str], delimiter: str) -> list[int]:

@@ -122,6 +122,8 @@ def describe_split(dataset: Dataset) -> str:
         image_count = len(dataset.get_all_rows(split))
         unseen_part = f" with {format_count(len(unseen), 'unseen pair')}" if len(unseen) else ""
         parts.append(f"{name} {format_count(image_count, 'image')}{unseen_part}")
+    if unlabelled_count := np.sum(~dataset.is_labelled):
+        parts.append(f"and {format_count(unlabelled_count, 'image')} without a label")
     return f"{dataset.split_origin or 'stored'} split: {', '.join(parts)}"
 
 

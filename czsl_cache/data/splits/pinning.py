@@ -10,6 +10,7 @@ from ...errors import UserError, format_parameter
 from ..columns import Column
 from ..dataset import SPLITS, TEST, UNSPLIT, Dataset
 from ..description import Description, format_relative_path
+from ..readers.cells import detect_separators
 from ..readers.groups import EXPLICIT_GROUP_COLUMN
 from ..readers.labels_csv import has_plain_labels
 from ..readers.table import Table, normalize_title
@@ -84,8 +85,10 @@ def _get_described_cells(
     separators: dict[str, list[str] | str] = {}
     for column in dataset.columns:
         separator = "\n" if any(";" in value for value in column.values) else ";"  # No value has a line break.
-        separators[column.name] = [separator] if column.is_multi_label else []
         cells[column.name] = _format_cells(column, separator)
+        expected_separators = [separator] if column.is_multi_label else []
+        if detect_separators(cells[column.name], is_object=column is dataset.obj_column) != expected_separators:
+            separators[column.name] = expected_separators
 
     group_title = None
     if groups:

@@ -11,11 +11,11 @@ import xxhash
 from ...errors import UserError, format_parameter
 from ...storage.outputs import OutputFile, replace_outputs
 from ...storage.tables import format_csv
-from ..dataset import SPLITS, TEST, UNSPLIT, VAL, Dataset
+from ..dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset
 from ..description import Description, format_relative_path
 from ..initialization import create_description_output
 from ..loading import LoadedData, SourceTable, build_dataset, read_source_table
-from ..readers.formats import LIST_SEPARATOR
+from ..readers.cells import LIST_SEPARATOR
 from ..readers.groups import EXPLICIT_GROUP_COLUMN, find_group_column, read_groups
 from ..readers.guessing import find_set_column
 from ..readers.table import Table
@@ -55,8 +55,8 @@ def write_split_table(
         table = _relocate_labels_csv(source_table, dataset, out, group)
         write_table_files(_with_set_column(table, dataset, "set"), None, out, overwrite)
         return replace(dataset, name=out.stem)
-    description = _describe_copy(source_table, loaded, out)
-    table = _format_described_table(source_table, loaded)
+    description = _describe_copy(loaded, out)
+    table = _format_described_table(loaded)
     write_table_files(_with_set_column(table, dataset, str(description.set_column)), description, out, overwrite)
     return replace(dataset, name=out.stem, source=str(out.with_suffix(".toml")))
 
@@ -93,21 +93,23 @@ def _relocate_labels_csv(source_table: SourceTable, dataset: Dataset, out: Path,
     return table
 
 
-def _format_described_table(source_table: SourceTable, loaded: LoadedData) -> Table:
+def _format_described_table(loaded: LoadedData) -> Table:
     """Return the data set's rows as CSV cells, with the paths of the matched files for their ids."""
+    source_table = loaded.source_table
     table = source_table.table.select_rows(loaded.table_rows.tolist())
     table = replace(table, rows=[[cell.replace(LIST_SEPARATOR, ";") for cell in row] for row in table.rows])
     return table.with_column(source_table.description.column_names[0], loaded.dataset.images.tolist())
 
 
-def _describe_copy(source_table: SourceTable, loaded: LoadedData, out: Path) -> Description:
-    table, original, _ = source_table
+def _describe_copy(loaded: LoadedData, out: Path) -> Description:
+    table, original, _ = loaded.source_table
     dataset = loaded.dataset
-    separators: dict[str, list[str] | str] = {}
+    separators = dict(original.separators)
     for title, column_separators in loaded.separators.items():
         has_lists = any(LIST_SEPARATOR in cell for cell in table.get_column(title))
         needs_semicolon = has_lists and ";" not in column_separators
-        separators[title] = [*column_separators, ";"] if needs_semicolon else column_separators
+        if needs_semicolon:
+            separators[title] = [*column_separators, ";"]
     new_set_title = "czsl split" if table.has_columns(["set"]) else "set"
     return Description(
         table=out.name,
@@ -129,7 +131,8 @@ def _check_distinct(out: Path, path: Path) -> None:
 
 
 def _with_set_column(table: Table, dataset: Dataset, set_title: str) -> Table:
-    return table.with_column(set_title, [SPLITS[split] for split in dataset.split])
+    """An unlabelled row gets train, which learns it once it is labelled."""
+    return table.with_column(set_title, [SPLITS[TRAIN if split == UNSPLIT else split] for split in dataset.split])
 
 
 def list_relative_paths(dataset: Dataset, directory: Path) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...artifacts.records import TrialRecord
 from ...artifacts.run import Run
+from ...cache.store import Store
 from ..tables import find_differing_settings
 from .charts import Chart, build_chart
 
@@ -56,7 +57,8 @@ def _build_factor(samples: list[Any]) -> _Factor:
 
 def find_inactive_settings(run: Run, trials: Sequence[TrialRecord]) -> set[str]:
     """Return the settings that had no effect in any trial for lack of a text tower. Format-1 sweeps varied them."""
-    if run.record.cache["text"] or ":" in run.record.head:  # A report executes no user code.
+    has_text_tower = Store.from_description(run.directory, run.record.cache).spec.has_text_tower
+    if has_text_tower or ":" in run.record.head:  # A report executes no user code.
         return set()
     if "backbone" in trials[0]["settings"]:  # The run's backbone is only one of several.
         return set()

@@ -15,16 +15,25 @@ import numpy as np
 import onnxruntime
 from PIL import Image, ImageCms, ImageOps
 
+from czsl_cache.images.bit_depth import reduce_bit_depth
+from czsl_cache.images.colour_codes import apply_colour_codes
+
+Image.MAX_IMAGE_PIXELS = 250_000_000  # A phone's JPEG may have 200 megapixels.
+
 
 def open_image(path: str | Path, min_side: int) -> Image.Image:
     """Return an upright sRGB image, with transparency composited on white."""
-    with Image.open(path) as file:
+    content = Path(path).read_bytes()
+    with Image.open(io.BytesIO(content)) as file:
         file.draft(None, (min_side, min_side))  # Decodes a large JPEG at a reduced scale.
-        image = ImageOps.exif_transpose(file)
+        file.load()
+        image = reduce_bit_depth(file, content)
+        image.getexif().update(file.getexif())
+        image = ImageOps.exif_transpose(image)
         profile = file.info.get("icc_profile")
+    if not profile:
+        image = apply_colour_codes(image, content)
 
-    if image.mode.startswith("I"):  # 16-bit greyscale: 65535 / 257 is 255.
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode not in ("L", "CMYK"):
         image = image.convert("RGB")
@@ -121,6 +130,7 @@ class Model:
         is_novel = bool(novelty > config["novelty_threshold"])
         is_tagged = tag_novel or not is_novel
         result: dict[str, Any] = {"image": str(path), "predictions": [], "columns": {}, "novel": is_novel}
+        result["novelty"] = float(novelty)
         if is_tagged and pairs.max() >= config["min_pair_probability"]:
             obj_column, attr_column, *_ = config["columns"]
             objs = obj_column["values"]

@@ -1,8 +1,10 @@
 """Writing a run as an ONNX model, with its description and an example script."""
 
 import importlib.util
+import inspect
 import json
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ from PIL import Image
 
 from ...artifacts.run import Run
 from ...backbones.transforms import Preprocess
+from ...data.schema import OPEN_WORLD_LIMIT
 from ...errors import RunError, UserError
 from ...heads.registry import get_builtin_heads
 from ...images.views import MAX_PATCHES, TARGET_PATCHES
@@ -35,6 +38,8 @@ MAX_MODEL_BYTES = 2_000_000_000
 """Protocol Buffers limit a file to 2 GiB."""
 MAX_PROBABILITY_ERROR = 0.02
 """Between ONNX Runtime and `predict` in float32. The latter rounds its features to float16, as the cache does."""
+_INDEX_BYTES_PER_PAIR = 28
+"""Two word indices, the prior and two biases."""
 _SAMPLE_SIZES = ((320, 240), (90, 400))
 
 
@@ -65,18 +70,20 @@ def export_run(
     selector = TagSelector.create(run, target_precision)
     session = InferenceSession(run, torch.device("cpu"), cache_directory, precision="float32")
     description = _describe_model(session, selector, target_precision)
+    pair_byte_count = _compute_pair_bytes(session)
+    _check_size(session, pair_byte_count, pair_byte_count)  # Before every pair's prompt is encoded.
     tagger = session.get_tagger(None, None)
     assert isinstance(tagger, Tagger)
     graph = TagGraph(session.backbone, session.inputs, tagger).eval()
-    byte_count = sum(tensor.nbytes for tensor in graph.state_dict().values())
-    if byte_count > MAX_MODEL_BYTES:
-        raise UserError(f"{session.backbone.name} needs {format_size(byte_count)}, over the 2 GB of one ONNX file.")
+    byte_count = pair_byte_count + sum(4 * array.size for array in session.tag_model.novelty or ())
+    byte_count += sum(tensor.nbytes for tensor in graph.state_dict().values())
+    _check_size(session, byte_count, pair_byte_count)
     require_space(output_directory, byte_count)
     logger.info(f"Exporting {session.backbone.name} with the head of {run.directory}")
     with replace_outputs(outputs) as (model_path, script_path, description_path):
         _write_onnx(graph, session, description, model_path)
         error = _verify_onnx(session, tagger, description, model_path)
-        script_path.write_bytes(Path(__file__).with_name("example.py").read_bytes())
+        script_path.write_bytes(_compose_script().encode())
         description_path.write_bytes(json.dumps(description, indent=1).encode())
     return ExportResult(
         directory=str(output_directory),
@@ -84,6 +91,35 @@ def export_run(
         bytes=(output_directory / MODEL_FILE).stat().st_size,
         max_probability_error=error,
     )
+
+
+@torch.no_grad()
+def _compute_pair_bytes(session: InferenceSession) -> int:
+    """Return the size of the model's constants that have a row for each pair, chiefly the text features."""
+    head = session.head
+    if head.vocabulary.size <= OPEN_WORLD_LIMIT:
+        session.model.load_pair_features()
+    features = head.get_pair_features(head.vocabulary.seen[:1])
+    return head.vocabulary.size * (_INDEX_BYTES_PER_PAIR + (0 if features is None else features.float().nbytes))
+
+
+def _check_size(session: InferenceSession, byte_count: int, pair_byte_count: int) -> None:
+    if byte_count > MAX_MODEL_BYTES:
+        raise UserError(
+            f"The model needs at least {format_size(byte_count)}, over the 2 GB of one ONNX file. Of that, "
+            f"{format_size(pair_byte_count)} is for its {session.head.vocabulary.size:,} pairs. Train with a smaller "
+            f"backbone than {session.backbone.name}, or without their text features: `zero_shot` = 0."
+        )
+
+
+def _compose_script() -> str:
+    """Return the example, with the source of the modules that it imports from this package in their place."""
+
+    def read_module(match: re.Match[str]) -> str:
+        return inspect.getsource(importlib.import_module(match[1])).strip() + "\n"
+
+    source = Path(__file__).with_name("example.py").read_text("utf-8")
+    return re.sub(r"^from (czsl_cache\.[\w.]+) import .*$", read_module, source, flags=re.MULTILINE)
 
 
 def _describe_model(session: InferenceSession, selector: TagSelector, target_precision: float | None) -> dict[str, Any]:
