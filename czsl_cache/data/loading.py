@@ -24,6 +24,7 @@ from .readers.layout import read_layout_table
 from .readers.pattern import GROUP_FIELD, IMAGE_FIELD, OBJ_FIELD, SET_FIELD, get_attr_fields, read_pattern_table
 from .readers.products import expand_image_cells, share_product_labels
 from .readers.table import MissingHeaderError, Table
+from .readers.variants import attach_variant_options, join_variations, may_have_variants
 from .schema import UNKNOWN, LabelSchema
 from .sources import DataSource, find_source
 
@@ -102,7 +103,10 @@ def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_r
     """Return the data set of a table. Rows without a definite image are omitted."""
     table, description, files = source_table
     if description.table:
-        table, description = expand_image_cells(share_product_labels(table, description), description)
+        table, description = join_variations(table, description)
+        table = share_product_labels(table, description)
+        table = attach_variant_options(table, description.column_names[0])
+        table, description = expand_image_cells(table, description)
         source_table = SourceTable(table, description, files)
     if source.preset == "labels_csv":
         check_label_rows(table, description.set_column)
@@ -148,6 +152,7 @@ def _read_described_table(source: DataSource, all_columns: bool) -> Table:
     description = source.description
     path = resolve_path(description.table or "", source.path)
     names = description.column_names
+    all_columns = all_columns or may_have_variants(names[0])
     try:
         return read_any_table(path, names, description.encoding, description.sheet, all_columns)
     except MissingHeaderError as error:

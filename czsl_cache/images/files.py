@@ -62,6 +62,8 @@ def find_image_paths(inputs: Iterable[str | Path]) -> list[str]:
         if not root.exists():
             raise UserError(f"There is no file or directory {root}.")
         if not root.is_dir():
+            if root.suffix.lower() == ".parquet":
+                raise UserError(f"{root} is a table. Pass image files or, in Python, the bytes of its cells.")
             paths.append(str(root))
             continue
         previous_count = len(paths)

@@ -315,3 +315,54 @@ def test_a_description_with_image_files_imports_by_its_ids(cli, products):
     np.savez("all.npz", image=[row["image"] for row in rows], pooled=pooled)
     cli("cache", "import", "all.npz", "--data", "dataset.toml", "--backbone", "custom")
     assert np.array_equal(czsl_cache.read_features("dataset.toml", "custom")["features"], pooled)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+@pytest.mark.parametrize("reference", ["sku", "id"])
+def test_a_woocommerce_variation_joins_its_parent(cli, products, suffix, reference):
+    rows = []
+    for number, (main, *photos) in enumerate(products):
+        sku = f"s{number}" if reference == "sku" else ""
+        parent = {"ID": number + 1, "SKU": sku, "Parent": "", "Images": main["image"], "Colour": main["attr"]}
+        rows.append(parent | {"Categories": f"Shapes, Shapes > {main['obj']}" + ", Sale" * (number % 2)})
+        for photo in photos:
+            variation = {"ID": 100 + len(rows), "SKU": sku and f"v{len(rows)}", "Parent": sku or f"id:{number + 1}"}
+            rows.append(variation | {"Images": photo["image"], "Colour": photo["attr"], "Categories": ""})
+    write_rows("table.csv", rows)
+    workbook = openpyxl.Workbook()
+    for cells in [rows[0].keys(), *(row.values() for row in rows)]:
+        workbook.active.append(list(cells))
+    workbook.save("table.xlsx")
+    cli("data", "init", f"table.{suffix}")
+
+    dataset, labels = load_labels()
+    assert_products_are_whole(products, dataset)
+    assert labels == {row["image"]: [[f"Shapes > {row['obj']}"], [row["attr"]]] for rows in products for row in rows}
+    cli("data", "split", "dataset.toml", "--out", "split.csv")
+    copy, copied_labels = load_labels("split.toml")
+    assert copied_labels == labels and np.array_equal(copy.groups, dataset.groups)
+
+
+def test_a_shopify_option_labels_the_photo_of_its_variant(cli, products):
+    rows = []
+    expected = {}
+    for number, photos in enumerate(products):
+        images = [photo["image"] for photo in photos]
+        variants = [(size, *variant) for variant in [("Black", images[2]), ("Red", images[0])] for size in "789"]
+        expected |= dict(zip(images, [["Red"], [], ["Black"], []], strict=True))
+        for index, (size, colour, variant_image) in enumerate(variants):
+            product = {"Type": photos[0]["obj"], "Option1 Name": "Shoe size", "Option2 Name": "Color"}
+            row = {"Handle": f"item-{number}", **(dict.fromkeys(product, "") if index else product)}
+            row |= {"Option1 Value": size, "Option2 Value": colour, "Image Src": [*images, "", ""][index]}
+            rows.append(row | {"Variant Image": f"{variant_image}?v=1"})
+    result = cli.run_json("data", "init", write_rows("table.csv", rows))
+    assert [column["name"] for column in result["columns"]] == ["Type", "Option2 Value"]
+    assert [problem["items"] for problem in result["problems"]] == [["row 6 and 47 more: (blank)"]]
+    cli("data", "split", "dataset.toml", "--out", "split.csv")
+    for data in ("dataset.toml", "split.toml"):
+        assert {image: labels[1] for image, labels in load_labels(data)[1].items()} == expected
+
+
+def test_predict_refuses_a_parquet_file_before_it_loads_the_run(cli):
+    Path("test.parquet").touch()
+    assert "is a table" in cli.get_refusal("predict", "no-run", "test.parquet")

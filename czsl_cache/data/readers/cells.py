@@ -83,11 +83,15 @@ def split_cell(cell: str, separators: Sequence[str], blank_values: Collection[st
 
 
 def keep_deepest_category(cell: str) -> str:
-    """Return `Clothing > Hoodies` for `Clothing, Clothing > Hoodies`, and any other cell as it is."""
+    """Return `Clothing > Hoodies` for `Clothing, Clothing > Hoodies, Sale`; a cell with several such paths as it is."""
     if ">" not in cell or "," not in cell:
         return cell
     paths = sorted((path.strip() for path in re.split(r"(?<!\\),", cell)), key=len)
-    return paths[-1] if all(paths[-1].startswith(f"{path} >") for path in paths[:-1]) else cell
+    nested_paths = [path for path in paths if ">" in path]
+    deepest = nested_paths[-1]
+    is_only_path = all(deepest.startswith(f"{path} >") for path in nested_paths[:-1])
+    has_parent = any(deepest.startswith(f"{path} >") for path in paths)  # Otherwise the comma may be part of a name.
+    return deepest if is_only_path and has_parent else cell
 
 
 def detect_separators(cells: Iterable[str], is_object: bool = False) -> list[str]:

@@ -18,6 +18,7 @@ from .formats import read_any_table
 from .groups import find_group_column
 from .products import split_image_cell
 from .table import Table, normalize_title, parse_split
+from .variants import attach_variant_options, is_size_option
 
 _SAMPLE_ROW_COUNT = 3000
 _MAX_SCANNED_FILES = 500_000
@@ -111,20 +112,29 @@ def guess_columns(
     other_names: Sequence[str | None] = (),
 ) -> ColumnGuess:
     """Return the given columns, and guesses for the others, which are none of `other_names`."""
-    sample = table.rows[:: math.ceil(len(table.rows) / _SAMPLE_ROW_COUNT)]
-    columns = {
-        title: [row[index] for row in sample]
-        for index, title in enumerate(table.header)
-        if title and table.header.count(title) == 1
-    }
+    columns = _sample_columns(table)
     image_title = image_name and table.get_title(image_name)
     image_title, image_directory = _guess_images({image_title: columns[image_title]} if image_title else columns, root)
 
     given_names = [image_title, obj_name, *attr_names, *other_names]
     used_titles = {table.get_title(name) for name in given_names if name and table.has_columns([name])}
-    candidates = {title: cells for title, cells in columns.items() if title not in used_titles}
+    columns = _sample_columns(attach_variant_options(table, image_title))
+    candidates = {
+        title: cells
+        for title, cells in columns.items()
+        if title not in used_titles and not is_size_option(table, title)
+    }
     obj_title, attr_titles = _guess_label_columns(candidates, needs_obj=not obj_name)
     return ColumnGuess(image_title, image_directory, obj_name or obj_title, list(attr_names) or attr_titles)
+
+
+def _sample_columns(table: Table) -> dict[str, list[str]]:
+    sample = table.rows[:: math.ceil(len(table.rows) / _SAMPLE_ROW_COUNT)]
+    return {
+        title: [row[index] for row in sample]
+        for index, title in enumerate(table.header)
+        if title and table.header.count(title) == 1
+    }
 
 
 def _format_init_command(table: Table, images: Path | None, encoding: str | None) -> str:

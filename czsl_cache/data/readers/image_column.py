@@ -36,6 +36,7 @@ def match_images(table: Table, column: str, root: Path, files: Sequence[str]) ->
     ids = table.get_column(column)
     matches = ImageMatcher(root, files).match_ids(ids)
     missing = []
+    blank_lines = []
     rounded = []
     ambiguous = []
     numeric = []
@@ -48,8 +49,14 @@ def match_images(table: Table, column: str, root: Path, files: Sequence[str]) ->
                 ambiguous.append(item)
         elif not candidates and _ROUNDED_NUMBER.fullmatch(id_):
             rounded.append(f"row {line}: {id_}")
+        elif not candidates and id_:
+            missing.append(f"row {line}: {id_}")
         elif not candidates:
-            missing.append(f"row {line}: {id_ or '(blank)'}")
+            blank_lines.append(line)
+    if len(blank_lines) == 1:
+        missing.append(f"row {blank_lines[0]}: (blank)")
+    elif blank_lines:  # A shop's export has many, which would hide the missing files.
+        missing.insert(0, f"row {blank_lines[0]} and {len(blank_lines) - 1:,} more: (blank)")
 
     prefix = "These rows are omitted, because"
     findings = [
