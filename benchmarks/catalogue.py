@@ -104,7 +104,7 @@ def measure_times(
     )
     folders = Folders(directory / "data", directory / "cache", directory / "runs")
     cache_random_features(data, backbone, folders)
-    Recipe(settings=settings).write(directory / "recipe.toml")
+    Recipe(settings=settings).write(directory / "recipe.toml", directory / "head.py")
     for name, arguments in {
         "czsl train, with the first split": ["train", "--config=recipe.toml", "--out=run"],
         "czsl audit": ["audit", "--out=audit.csv"],

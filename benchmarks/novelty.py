@@ -46,8 +46,8 @@ def fit_subspace(dataset: Dataset, load_pooled: Callable[[np.ndarray], Tensor]) 
     distances = [create_novelty_scorer(model, CPU)(load_pooled(dataset.get_all_rows(VAL)))]
     if len(distances[0]) < 1000:
         for fold in np.array_split(np.arange(len(train)), 5):
-            fold_model = fit_distance(train[np.delete(np.arange(len(train)), fold)])
-            distances.append(create_novelty_scorer(fold_model, CPU)(train[fold]))
+            fold_model = fit_distance(train[np.delete(np.arange(len(train)), fold).tolist()])
+            distances.append(create_novelty_scorer(fold_model, CPU)(train[fold.tolist()]))
     return model._replace(scale=np.array(1 / float(torch.cat(distances).quantile(1 - FALSE_ALARM_RATE))))
 
 

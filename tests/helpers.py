@@ -204,6 +204,7 @@ def start_process(*arguments, environment=None, prelude=""):
     """Run `czsl` in a real process."""
     context = _get_process_context()
     inherited = {name: value for name, value in os.environ.items() if name.startswith(("CZSL_", "XDG_"))}
+    inherited |= {"RANK": "0", "WORLD_SIZE": "1"}  # The fork server keeps those of the test that started it.
     process = context.Process(
         target=_run_child, args=(list(map(str, arguments)), inherited | (environment or {}), prelude)
     )

@@ -78,7 +78,7 @@ class CachedDataset:
             hint = format_extraction_hint(self.dataset, self.backbone_name, missing, self.cache_directory)
             if self.store.is_imported:
                 arguments = shlex.join(["--data", self.dataset.source, "--backbone", self.store.name])
-                hint = f"Import their embeddings with:\n  czsl cache import FILE.npz {arguments}"
+                hint = f"Import the embeddings of all its images with:\n  czsl cache import FILE.npz {arguments}"
             raise NotCachedError(
                 f"{is_missing.sum():,} of the {len(is_missing):,} images of {self.dataset.name} (such as "
                 f"{self.dataset.images[is_missing.argmax()]}) lack some of the {self.store.name} features "

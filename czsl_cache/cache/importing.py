@@ -123,7 +123,10 @@ def _align_embeddings(dataset: Dataset, path: Path) -> np.ndarray:
         rows.get(name, rows.get(normalize_image_name(id_), -1)) for name, id_ in zip(dataset.images, ids, strict=True)
     ]
     if missing := [id_ for id_, index in zip(ids, indices, strict=True) if index < 0]:
-        raise UserError(f"{path} has no embedding for these images. Name them as the labels do:{format_items(missing)}")
+        raise UserError(
+            f"{path} has no embedding for these images. It needs one for every row, named as in the labels:"
+            + format_items(missing)
+        )
     pooled = pooled[indices]
     require_finite_rows(path, dataset.images.tolist(), pooled)
     return pooled

@@ -232,7 +232,10 @@ class Head(nn.Module):
         return None
 
     def loss(self, batch: Batch) -> Tensor:
-        raise NotImplementedError(f"{type(self).__name__} has settings for training, so it needs a `loss`.")
+        raise UserError(
+            f"{type(self).__name__} needs a `loss`, since its `Settings` are `TrainSettings`. For a head without "
+            "training steps, set `Settings = czsl_cache.settings.Settings`."
+        )
 
     def scorer(self, pairs: np.ndarray) -> Scorer:
         """Return a function from features to the logits or log-probabilities [images, pairs] of these candidates."""

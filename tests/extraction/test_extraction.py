@@ -29,6 +29,7 @@ import czsl_cache
 from czsl_cache import Folders, RunError, UserError
 from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.cache import indexing
+from czsl_cache.cache.labelled import load_cached_dataset
 from czsl_cache.cache.shards import get_row_count
 from czsl_cache.cache.signatures import load_signatures
 from czsl_cache.cache.store import Feature, Store
@@ -318,7 +319,7 @@ def test_signatures_and_features_do_not_depend_on_what_is_extracted_with_them(
 
 
 @pytest.mark.slow
-def test_rank_preserves_concurrent_manifest_updates(cli, arguments, dataset_copy, count_passes, monkeypatch):
+def test_rank_preserves_concurrent_manifest_updates(cli, arguments, dataset_copy, folders, monkeypatch):
     for name in ("000", "001"):
         (dataset_copy / f"images/{name}.png").write_bytes(name.encode())
     scan_images = pipeline.scan_images
@@ -332,18 +333,17 @@ def test_rank_preserves_concurrent_manifest_updates(cli, arguments, dataset_copy
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr(pipeline, "scan_images", scan_and_run_other_rank)
     cli(*arguments, "--skip-unreadable")
-    count_passes()
+    assert not scan_images(folders.cache, load_cached_dataset(dataset_copy, folders)).unhashed
     assert "Leaving out 2" in cli("train", "--head", "zeroshot").err
-    assert count_passes() == (0, 0, 0)
 
 
 @pytest.mark.slow
-def test_keys_are_saved_during_the_extraction(cli, arguments, count_passes):
+def test_keys_are_saved_during_the_extraction(cli, arguments, dataset_copy, folders):
     prelude = SMALL_SHARDS + "from czsl_cache.extraction import recorder; recorder.FLUSH_SECONDS = -1"
     prelude += SIGNAL_AT_FSYNC.format(fsync_index=25, signal=int(signal.SIGKILL))
     assert join_process(start_process(*arguments, prelude=prelude)) == -signal.SIGKILL
-    encoded_count = cli.run_json(*arguments)[0]["encoded"]
-    assert count_passes() == (encoded_count,) * 3 and encoded_count < 96
+    unhashed_rows = pipeline.scan_images(folders.cache, load_cached_dataset(dataset_copy, folders)).unhashed
+    assert len(unhashed_rows) <= cli.run_json(*arguments)[0]["encoded"] < 96
 
 
 def test_a_file_that_changes_after_it_was_indexed_is_not_stored(cli, arguments, dataset_copy, monkeypatch):

@@ -94,3 +94,9 @@ def test_a_registered_buffer_is_resumed_from_a_checkpoint(cached_cli, options, m
 def test_a_parameter_that_prepare_creates_is_refused(cached_cli, options):
     write_head("TrainSettings", "pass", "self.means = torch.nn.Parameter(means)")
     assert "`means`" in cached_cli.get_refusal("train", *options)
+
+
+def test_a_head_without_a_loss_is_told_which_settings_to_use(cached_cli, options):
+    write_head("TrainSettings", *FORMS[0])
+    Path("head.py").write_text(Path("head.py").read_text().replace("def loss", "def unused"))
+    assert "czsl_cache.settings.Settings" in cached_cli.get_refusal("train", *options)
