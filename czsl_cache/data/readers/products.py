@@ -29,6 +29,14 @@ def split_image_cell(cell: str) -> list[str]:
     return list(filter(None, ids)) or [cell]
 
 
+def ensure_group_column(table: Table, description: Description) -> tuple[Table, Description]:
+    """Return both with a blank column `ROW_GROUP_TITLE` as the group, unless `description` has a group column."""
+    if description.group_column:
+        return table, description
+    table = table.with_column(ROW_GROUP_TITLE, [""] * len(table.rows))
+    return table, description.with_values(group_column=ROW_GROUP_TITLE)
+
+
 def expand_image_cells(table: Table, description: Description) -> tuple[Table, Description]:
     """Return `table` with a row for each image of a cell, in one group, and the description with that column."""
     image_index = table.require_column(description.column_names[0])
@@ -36,9 +44,7 @@ def expand_image_cells(table: Table, description: Description) -> tuple[Table, D
     if all(len(ids) == 1 for ids in row_ids):
         return table, description
 
-    if not description.group_column:
-        description = description.with_values(group_column=ROW_GROUP_TITLE)
-        table = table.with_column(ROW_GROUP_TITLE, [""] * len(table.rows))
+    table, description = ensure_group_column(table, description)
     group_title = table.get_title(str(description.group_column))
     cells = zip(table.get_column(group_title), read_groups(table, group_title), row_ids, strict=True)
     table = table.with_column(group_title, [cell if group else ids[0] for cell, group, ids in cells])

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from ..description import Description
-from .products import ROW_GROUP_TITLE
+from .products import ensure_group_column
 from .table import Table, normalize_title
 
 _SHOPIFY_IMAGE = "Image Src"
@@ -36,9 +36,7 @@ def join_variations(table: Table, description: Description) -> tuple[Table, Desc
     if rows_by_reference.keys().isdisjoint(parents):
         return table, description
 
-    if not description.group_column:
-        description = description.with_values(group_column=ROW_GROUP_TITLE)
-        table = table.with_column(ROW_GROUP_TITLE, [""] * len(table.rows))
+    table, description = ensure_group_column(table, description)
     group_index = table.require_column(str(description.group_column))
     inherited_indices = [
         table.require_column(name) for name in (*description.label_names, description.set_column) if name
