@@ -30,9 +30,9 @@ $(VENV)/installed-dev: $(VENV)/installed
 	"$(UV)" pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev]"
 	touch $@
 
+# ULAO comes first, because its extraction includes what zero-shot scoring reads.
 demo: install
-	$(BIN)/czsl extract $(DEMO) --for ulao
-	$(BIN)/czsl reproduce pipelines/shapes/zeroshot.toml pipelines/shapes/ulao.toml $(DEMO) --seeds 0
+	$(BIN)/czsl reproduce pipelines/shapes/ulao.toml pipelines/shapes/zeroshot.toml $(DEMO) --seeds 0
 
 extract: install
 	$(BIN)/czsl data get "$(DATA)" $(addprefix --archive ,$(ARCHIVES))

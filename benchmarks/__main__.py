@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 import click
 
+from czsl_cache.artifacts.records import SettingValues
 from czsl_cache.runtime.parallel import get_core_count
 
 from . import extraction, measurements, pipeline
 from .measurements import HAS_GPU, BaselineSeconds, MatmulRate, StepTiming, measure_command
+from .release import RELEASE_COMMIT, ROOT, Checkout
 from .synthetic import DATASET_SIZES, LARGE_DATASET, prepare_features
 
 DEFAULT_PARTS = (
@@ -24,6 +26,7 @@ DEFAULT_PARTS = (
     "exact",
     "profiles",
     "runs",
+    "release",
     "extraction",
     "pipeline",
     "evaluation",
@@ -36,6 +39,7 @@ SMALL_IMAGE = (136, 102)
 MEDIUM_IMAGE = (500, 375)
 LARGE_IMAGE = (4000, 3000)
 IMAGE_FLOPS = {"ViT-B-32": 8.8e9, "ViT-L-14": 162e9}
+EXACT_STEP: SettingValues = {"hints": "exact", "batch_size": 64, "text_interval": 1}
 EXIT_AT_FIRST_STEP = (
     "from czsl_cache import cli; import gc, os; gc.set_threshold(cli.GC_THRESHOLD); "
     "from czsl_cache.training.step import TrainStep; TrainStep.__call__ = lambda *_: os._exit(0); "
@@ -108,7 +112,7 @@ class Suite:
         return (batch_size * size.attr_count + size.obj_count + size.seen_count) * self.baselines.prompt
 
     def measure_step(self) -> Iterator[Row]:
-        timing, notes = self._time_step("UT-Zappos", hints="exact", batch_size=64)
+        timing, notes = self._time_step("UT-Zappos", "ulao", **EXACT_STEP)
         work = "ULAO step, exact hints, UT-Zappos, batch 64"
         baseline = self._estimate_prompt_seconds("UT-Zappos", 64)
         yield format_duration_row(work, timing.seconds, baseline, "each prompt alone", notes)
@@ -135,7 +139,7 @@ class Suite:
 
     def measure_exact(self) -> Iterator[Row]:
         for data in PUBLIC_DATASETS[1:]:
-            timing, notes = self._time_step(data, hints="exact", batch_size=64)
+            timing, notes = self._time_step(data, "ulao", **EXACT_STEP)
             work = f"ULAO step, exact hints, {data}, batch 64"
             baseline = self._estimate_prompt_seconds(data, 64)
             yield format_duration_row(work, timing.seconds, baseline, "each prompt alone †", notes)
@@ -156,11 +160,32 @@ class Suite:
             )
             yield Row(work, f"{seconds + extra_seconds:.1f} s", notes=notes)
 
+    def measure_release(self) -> Iterator[Row]:
+        """ULAO's defaults beside those of the last release, which is read from the git history."""
+        checkouts = Checkout(ROOT, self.directory / "current"), Checkout.unpack_release(self.directory / "release")
+
+        def compare_checkouts(work: str, measure: Callable[[Checkout], float]) -> Row:
+            seconds, baseline = map(measure, checkouts)
+            return format_duration_row(work, seconds, baseline, RELEASE_COMMIT)
+
+        def compare_epochs(data: str) -> Row:
+            """Validation encodes the same prompts in both checkouts, so it is measured once."""
+            directory = checkouts[0].prepare_features("ViT-L-14", data)
+            val_seconds = run_in_process(measurements.measure_validation, directory, data)
+            work = f"ULAO epoch, {data}, ViT-L/14, with {format_seconds(val_seconds)} of validation †"
+            return compare_checkouts(
+                work, lambda checkout: checkout.measure_epoch_steps("ViT-L-14", data) + val_seconds
+            )
+
+        work = "`czsl train --head ulao`, UT-Zappos, ViT-B/32"
+        yield compare_checkouts(work, lambda checkout: checkout.measure_run("ViT-B-32", "UT-Zappos"))
+        yield compare_checkouts("`make demo`, after the install", Checkout.measure_demo)
+        yield from map(compare_epochs, PUBLIC_DATASETS[1:])
+
     def measure_profiles(self) -> Iterator[Row]:
         for data in PUBLIC_DATASETS:
             self._prepare_features(data)
-            settings = {"hints": "exact", "batch_size": 64}
-            shares = run_in_process(measurements.profile_step, self.directory, data, "ulao", settings)
+            shares = run_in_process(measurements.profile_step, self.directory, data, "ulao", EXACT_STEP)
             notes = ", ".join(f"{name.rpartition(':')[2]} {share:.0%}" for name, share in list(shares.items())[:8])
             yield Row(f"profile of the ULAO step, exact hints, {data}", notes=notes)
 
@@ -211,7 +236,7 @@ class Suite:
         for command, options in (("--help", []), ("runs", cache_option), ("cache list", cache_option)):
             seconds = measure_command("-m", "czsl_cache", *command.split(), *options)
             yield format_duration_row(f"`czsl {command}`", seconds, baseline, "import torch")
-        for data, tokens in (("UT-Zappos", "grid"), (LARGE_DATASET, "pooled")):
+        for data, tokens in (("UT-Zappos", "layers"), (LARGE_DATASET, "pooled")):
             options = [
                 "--head",
                 "ulao",
@@ -246,7 +271,7 @@ def main(parts: tuple[str, ...]) -> None:
     if "gpu" in parts and not HAS_GPU:
         raise click.UsageError("The part `gpu` needs a GPU, and torch finds none.")
     test_command = [sys.executable, "-m", "pytest", "-q", "-k", "accelerator"]
-    test_status = "gpu" in parts and subprocess.run(test_command, cwd=Path(__file__).parents[1]).returncode
+    test_status = "gpu" in parts and subprocess.run(test_command, cwd=ROOT).returncode
     with tempfile.TemporaryDirectory() as directory:
         suite = Suite(Path(directory))
         click.echo(f"| {' | '.join(HEADER)} |\n|{' --- |' * len(HEADER)}")

@@ -1,10 +1,12 @@
 """Measurements of training and evaluation. Each runs in a separate process, to isolate its peak memory."""
 
+import math
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +19,8 @@ from czsl_cache.artifacts.recipe import Recipe
 from czsl_cache.artifacts.records import SettingValues
 from czsl_cache.artifacts.run import Run
 from czsl_cache.backbones.blocks import FrozenLinear
-from czsl_cache.data.dataset import TEST, Dataset
-from czsl_cache.evaluation.scoring import ScoringPass
+from czsl_cache.data.dataset import TEST, VAL, Dataset
+from czsl_cache.evaluation.scoring import MAX_BLOCK_SIZE, ScoringPass
 from czsl_cache.heads import Head
 from czsl_cache.heads.registry import find_head
 from czsl_cache.heads.ulao import Ulao
@@ -107,22 +109,25 @@ def _create_model(directory: Path, data: str, name: str, settings: SettingValues
 def _create_step(
     directory: Path, data: str, name: str, settings: SettingValues, capture: bool = True
 ) -> tuple[Head, BatchSampler, Callable[[], None]]:
-    """Return the head, the sampler and a function that runs one step: batch, loss, gradients and optimizer."""
+    """Return the head, the sampler and a function that runs one cycle of steps, with the loading of its batches."""
     model, dataset = _create_model(directory, data, name, settings)
     sampler = BatchSampler(model, dataset)
     train_step = TrainStep(model, capture)
+    cycle_length = model.head.settings.cycle_length
     batches = (batch for seed in range(10**6) for batch in sampler.iterate_epoch(np.random.default_rng(seed)))
-    return model.head.train(), sampler, lambda: train_step(next(batches))
+    return model.head.train(), sampler, lambda: train_step(*islice(batches, cycle_length))
 
 
 def _count_tower_flops(head: Ulao, batch_size: int) -> int:
-    """Count the operations of the forward and input-gradient products, excluding padding and recomputation."""
+    """Count the forward and input-gradient products of a cycle, excluding padding and recomputation."""
     attrs = len(head.attr_words)
     objs = len(head.obj_words)
     seen = len(head.vocabulary.seen)
-    hinted = {"exact": attrs * batch_size, "objects": attrs * objs, "shortlist": attrs + head.shortlist * batch_size}[
-        head.hints
-    ]
+    hinted = {
+        "exact": attrs * batch_size * head.settings.text_interval,
+        "objects": attrs * objs,
+        "shortlist": attrs + head.shortlist * batch_size,
+    }[head.hints]
     prompts = seen + objs + hinted
     tokens = 2 * prompts + 2 * attrs
     if head.hints == "shortlist":
@@ -132,10 +137,28 @@ def _count_tower_flops(head: Ulao, batch_size: int) -> int:
 
 
 def measure_step(directory: Path, data: str, name: str, settings: SettingValues) -> StepTiming:
-    head, sampler, run_step = _create_step(directory, data, name, settings)
-    seconds = measure_seconds(run_step, warmup_count=5 if HAS_GPU else 1)
+    """Return the mean of a cycle's steps."""
+    head, sampler, run_cycle = _create_step(directory, data, name, settings)
+    cycle_count = math.ceil(sampler.step_count / head.settings.cycle_length)
+    # An epoch's last cycle may be shorter, but counts in full: its pass through the text tower is most of its time.
+    seconds = measure_seconds(run_cycle, warmup_count=5 if HAS_GPU else 1) * cycle_count / sampler.step_count
     flops = _count_tower_flops(head, sampler.batch_size) if isinstance(head, Ulao) else 0
+    flops = flops * cycle_count // sampler.step_count
     return StepTiming(seconds, sampler.step_count, sampler.batch_size, flops, get_peak_bytes())
+
+
+@torch.no_grad()
+def measure_validation(directory: Path, data: str) -> float:
+    """Return the seconds of ULAO's pass over val: its shared prompts, and its images extrapolated from one block."""
+    model, dataset = _create_model(directory, data, "ulao", {})
+    head = model.head.eval()
+    rows = dataset.get_rows(VAL)
+    pairs = head.vocabulary.candidates(dataset.get_pairs(VAL))
+    embed_features = head.create_embedder()
+    assert embed_features is not None
+    shared_seconds = measure_seconds(lambda: (head.create_embedder(), head.encode_pairs(pairs)), warmup_count=0)
+    block_seconds = measure_seconds(lambda: embed_features(model.source.load_features(rows[:MAX_BLOCK_SIZE])))
+    return shared_seconds + block_seconds * len(rows) / MAX_BLOCK_SIZE
 
 
 def profile_step(directory: Path, data: str, name: str, settings: SettingValues) -> dict[str, float]:

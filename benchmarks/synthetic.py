@@ -41,7 +41,7 @@ DATASET_SIZES = {
     LARGE_DATASET: DatasetSize(16, 12, 83, 18, (229_980, 32_140, 29_140)),
 }
 HEAD_FEATURES = {
-    "ulao": [Feature("crop", "pooled"), Feature("crop", "grid")],
+    "ulao": [Feature("crop", kind) for kind in ("pooled", "layers", "spread")],
     "best": [Feature(view, kind) for view in ("crop", "pad") for kind in ("pooled", "layers", "spread")],
     "scd": [Feature(view, "map") for view in ("crop", "aug0", "aug1")],
 }

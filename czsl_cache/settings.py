@@ -64,6 +64,23 @@ class TrainSettings(Settings):
     average: bool = Field(False, description="Evaluate and keep the mean of the weights over all steps so far.")
     patience: int = Field(0, ge=0, description="Stop after this many epochs with no gain on val; 0 for never.")
 
+    @property
+    def cycle_length(self) -> int:
+        """The number of steps for which the result of `Head.encode_prompts` is held."""
+        return 1
+
+
+class PromptSettings(TrainSettings):
+    """The settings of a trained head that defines `encode_prompts`."""
+
+    text_interval: int = create_optional_field(
+        1, ge=1, description="Steps that share one pass through the text tower, and one update of the words."
+    )
+
+    @property
+    def cycle_length(self) -> int:
+        return self.text_interval
+
 
 class FinetuneSettings(TrainSettings):
     """The settings of a head that can be trained together with its backbone."""

@@ -67,13 +67,14 @@ def describe_heads() -> Iterator[str]:
     yield "Change a setting with `--set KEY=VALUE`, under `[settings]` in a recipe, or with `settings={...}` in Python."
     for head_name, head in sorted(get_builtin_heads().items()):
         rows = []
+        defaults = head.get_listed_defaults()
         for name, field in head.Settings.model_fields.items():
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             constraints = [f"`{choice}`" for choice in choices]
             for bound in field.metadata:
                 constraints += [f"{sign} {getattr(bound, k)}" for k, sign in BOUND_SYMBOLS.items() if hasattr(bound, k)]
             rows.append(
-                [f"`{name}`", f"`{json.dumps(field.default)}`", ", ".join(constraints), field.description or ""]
+                [f"`{name}`", f"`{json.dumps(defaults[name])}`", ", ".join(constraints), field.description or ""]
             )
         yield f"### {head_name}"
         scoring_names = "`, `".join(sorted(head.get_spec().scoring_settings))

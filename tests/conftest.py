@@ -151,7 +151,7 @@ def assert_features_match(dataset_copy, tiny_backbone, dataset_directory, cached
     """Return a function that compares every row with that of an uninterrupted extraction."""
 
     def compare_features():
-        for kind in ("pooled", "grid"):
+        for kind in ("pooled", "layers"):
             expected = czsl_cache.read_features(dataset_directory, tiny_backbone, kind, folders=cached_folders)
             actual = czsl_cache.read_features(dataset_copy, tiny_backbone, kind)
             np.testing.assert_allclose(actual["features"], expected["features"], rtol=2e-3, atol=1e-4)

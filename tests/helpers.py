@@ -48,10 +48,15 @@ class _FastSettings(dict):
         return FEW_STEPS if "epochs" in find_head(head).Settings.model_fields else {}
 
 
-FAST_SETTINGS = _FastSettings(scd=FEW_STEPS | {"width": 32}, best=FEW_STEPS | {"bottleneck": 16, "hidden": 32})
+FAST_SETTINGS = _FastSettings(
+    scd=FEW_STEPS | {"width": 32},
+    best=FEW_STEPS | {"bottleneck": 16, "hidden": 32},
+    ulao=FEW_STEPS | {"text_interval": 3},
+)
 TRAINED = [name for name in HEADS if FAST_SETTINGS[name]]
 VARIANTS = [(name, {}) for name in TRAINED] + [("scd", {"semi_negatives": 1}), ("scd", {"positions": 24})]
 VARIANTS += [("ulao", {"hints": hints, "shortlist": 2}) for hints in ("exact", "shortlist")]
+VARIANTS += [("ulao", {"bottleneck": 4}), ("ulao", {"tokens": "grid"}), ("csp", {"text_interval": 2})]
 FINISHES = {"red": "warm;<b>plain", "Navy Blue": "cold;<b>plain", "green": "cold", "striped": "warm;lined"}
 
 

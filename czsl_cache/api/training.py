@@ -15,6 +15,7 @@ from ..experiments.reproduce import Reproduction, reproduce_recipes
 from ..heads import Head
 from ..heads.registry import find_head, resolve_head_name
 from ..runtime.device import select_device
+from ..training.resumption import open_earlier_recipe
 from ..training.selection import open_cached_dataset
 from ..training.trainer import TrainOptions, train_recipe
 from .arguments import PathLike, convert_names, convert_path, validate_integer
@@ -78,8 +79,11 @@ def train(
     folders = folders or Folders()
     options = TrainOptions(resume, test, refit, tensorboard)
     recipe = Recipe.read(convert_path(config), settings, seeds=seeds, **_name_inputs(head, data, backbone))
-    cached = open_cached_dataset(recipe, folders, select_device(device))
-    return attach_formatter(train_recipe(recipe, cached, folders.runs, convert_path(out), options), format_training)
+    torch_device = select_device(device)
+    out = convert_path(out)
+    earlier = open_earlier_recipe(recipe, folders, torch_device, out) if resume else None
+    recipe, cached = earlier or (recipe, open_cached_dataset(recipe, folders, torch_device))
+    return attach_formatter(train_recipe(recipe, cached, folders.runs, out, options), format_training)
 
 
 def sweep(
@@ -197,4 +201,5 @@ def list_settings(head: str | type[Head]) -> list[SettingDescription]:
     """
     head_class = find_head(head) if isinstance(head, str) else head
     fields = head_class.Settings.model_fields.items()
-    return [{"name": name, "default": field.default, "description": field.description} for name, field in fields]
+    defaults = head_class.get_listed_defaults()
+    return [{"name": name, "default": defaults[name], "description": field.description} for name, field in fields]

@@ -1,8 +1,6 @@
 """A sweep resolved against its data: each trial's settings, the folds, and the digest that identifies its study."""
 
-from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +8,15 @@ import torch
 
 from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues
-from ..artifacts.run import SWEEP_FILE, SWEEP_FORMAT, find_runs
 from ..artifacts.run_directory import compute_labels_digest, create_resolved_recipe, define_run
 from ..cache.cached_dataset import CachedDataset
 from ..cache.labelled import make_grouped_folds
 from ..directories import Folders
 from ..errors import UserError, format_parameter
 from ..settings import Settings
-from ..storage.documents import compute_short_digest, read_json
+from ..storage.documents import compute_short_digest
 from ..storage.paths import slugify
 from ..training.requirements import resolve_settings
-from ..training.resumption import has_current_labels, is_from_earlier_release, with_stored_labels
 from ..training.selection import count_train_images, open_cached_dataset, resolve_cached_settings, select_store
 from .space import BACKBONE_AXIS, Space, Sweep
 
@@ -123,18 +119,3 @@ class SweepPlan:
         defaults = self.head_class.get_defaults(values, cached.store.spec, train_count)
         general_defaults = self.head_class.get_defaults(values, cached.store.spec, None)
         return {name: value for name, value in defaults.items() if (name, value) not in general_defaults.items()}
-
-
-def find_earlier_plan(plan: SweepPlan, directories: Iterable[Path]) -> SweepPlan | None:
-    """Return `plan` on the split of a sweep of an earlier release in `directories`, if it then continues its study."""
-    for directory in directories:
-        if not (directory / SWEEP_FILE).exists():
-            continue
-        run = next(filter(is_from_earlier_release, find_runs([directory])), None)
-        if run is None or not has_current_labels(run, plan.cached):
-            continue
-        datasets = {name: with_stored_labels(cached, run) for name, cached in plan.datasets.items()}
-        earlier = SweepPlan(plan.sweep, datasets)
-        if earlier.is_study(read_json(directory / SWEEP_FILE, SWEEP_FORMAT)["study"]):
-            return earlier
-    return None

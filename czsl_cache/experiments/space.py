@@ -51,6 +51,10 @@ class Sweep(Recipe):
         update["store"] = self.store if names == [self.backbone] else None
         return self.model_copy(update=update)
 
+    def get_space(self, default: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `space` or, without one, the axes of the head's `default` space that `settings` leave open."""
+        return self.space or {name: axis for name, axis in default.items() if name not in self.settings}
+
     def list_backbones(self) -> list[str]:
         """Return the choices of the backbone axis; empty if the sweep has no such axis."""
         names = self.space.get(BACKBONE_AXIS)
@@ -95,7 +99,7 @@ class Space:
 
         `backbones` are the resolved choices of the backbone axis, if the sweep has one.
         """
-        self.definition = sweep.space or {name: axis for name, axis in default.items() if name not in sweep.settings}
+        self.definition = sweep.get_space(default)
         self.baselines: list[SettingValues] = [{}]
         """The changes that select the unmodified recipe on each backbone."""
         if backbones:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 import optuna
 from optuna.storages import RDBStorage, RetryHeartbeatStaleTrialCallback
@@ -35,6 +36,11 @@ class StudyStorage:
         self._retry = RetryHeartbeatStaleTrialCallback(max_retry=MAX_RESTARTS)
         with self._lock:
             self.storage = self._connect(url or f"sqlite:///{(directory / DATABASE_FILE).absolute()}", heartbeat)
+
+    @classmethod
+    def open_existing(cls, directory: Path, url: str | None, heartbeat: int) -> Self | None:
+        """Return None instead of creating a local file."""
+        return cls(directory, url, heartbeat) if url or (directory / DATABASE_FILE).exists() else None
 
     def _connect(self, url: str, heartbeat: int, retry_count: int = 5) -> RDBStorage:
         engine_options = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {"pool_pre_ping": True}

@@ -24,9 +24,10 @@ from ..storage.locks import create_lock
 from ..storage.outputs import OutputFile
 from ..training.sampler import trains_on_columns
 from ..training.trainer import TrainOptions, train_recipe
-from .plan import SweepPlan, find_earlier_plan, open_backbones
+from .plan import SweepPlan
+from .resumption import open_plan
 from .space import BACKBONE_AXIS, Sweep
-from .studies import DATABASE_FILE, StudyStorage, get_latest_trials
+from .studies import StudyStorage, get_latest_trials
 from .sweep_outputs import create_output_files
 from .trials import TrialEvaluator, get_best_objective
 
@@ -46,8 +47,7 @@ class SweepRunner:
         }
 
         self._overwrite = overwrite
-        has_storage = sweep.storage or (self.directory / DATABASE_FILE).exists()
-        studies = StudyStorage(self.directory, sweep.storage, sweep.heartbeat) if has_storage else None
+        studies = StudyStorage.open_existing(self.directory, sweep.storage, sweep.heartbeat)
         study_names = studies.list_names() if studies else []
         self.name = next(filter(plan.is_study, study_names), f"{plan.title}-{plan.digest}")
         for output in self._create_output_files(studies):
@@ -216,8 +216,7 @@ def run_sweep(
     Without `overwrite`, a best.toml or sweep.json in `out` that the study cannot reproduce raises `UserError`.
     """
     sweep.load_head()  # From here on, every copy of `sweep` has the same code.
-    plan = SweepPlan(sweep, open_backbones(sweep, folders, select_device(device)))
-    plan = find_earlier_plan(plan, [out] if out else sorted(folders.runs.glob(f"{plan.title}-*"))) or plan
+    plan = open_plan(sweep, folders, select_device(device), out)
     if out is None:
         existing_directories = sorted(folders.runs.glob(f"sweep-*-{plan.digest}"))
         out = existing_directories[0] if existing_directories else folders.runs / f"{plan.title}-{plan.digest}"
@@ -229,7 +228,7 @@ def run_sweep(
     context = multiprocessing.get_context("spawn")
     # The workers get the labels that this process read, and load their own feature tables.
     datasets = {name: replace(cached, _tables={}) for name, cached in plan.datasets.items()}
-    arguments = (sweep, datasets, out, thread_count)
+    arguments = (plan.sweep, datasets, out, thread_count)
     processes = [context.Process(target=_run_worker, args=arguments, daemon=True) for _ in range(worker_count - 1)]
     for process in processes:
         process.start()

@@ -18,7 +18,8 @@ from ..cache.store import Feature
 from ..data.schema import Vocabulary, format_prompt_label
 from ..errors import UserError
 from ..runtime.device import autocast
-from ..settings import Settings, TrainSettings
+from ..settings import PromptSettings, Settings, TrainSettings
+from .held_prompts import HeldPrompts, PromptFeatures
 
 Features = dict[str, Tensor]
 """A batch of each input, by the name that the head gave it; float16, as stored."""
@@ -147,6 +148,8 @@ class Head(nn.Module):
         self.obj_words = [format_prompt_label(label) for label in self.vocabulary.objs]
         self.pair_features: Tensor | None = None
         """The result of `encode_pairs` for all pairs, once the weights are final."""
+        self.held_prompts: HeldPrompts | None = None
+        """The result of `encode_prompts`, during the training steps that share it."""
 
     @classmethod
     def get_spec(cls) -> HeadSpec:
@@ -176,13 +179,24 @@ class Head(nn.Module):
         """
         if not cls.has_all_kinds(values, backbone):
             return dict(cls.pooled_only)
-        defaults: dict[str, Any] = {}
+        defaults = cls.get_dependent_defaults(values)
         if backbone.default_view == "aspect":
             defaults |= cls.aspect_defaults
         is_small = train_count is not None and train_count <= SMALL_TRAIN_SIZE
         if is_small and values.keys().isdisjoint(cls.small_data_defaults):
             defaults |= cls.small_data_defaults
         return defaults
+
+    @classmethod
+    def get_dependent_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the defaults that follow from the user's other `values`, whatever the backbone and the data set."""
+        return {}
+
+    @classmethod
+    def get_listed_defaults(cls) -> dict[str, Any]:
+        """Return the default of every setting if the user sets none, before a backbone or a data set adapts it."""
+        defaults = {name: field.default for name, field in cls.Settings.model_fields.items()}
+        return defaults | cls.get_dependent_defaults({})
 
     @classmethod
     def has_all_kinds(cls, values: Mapping[str, Any], backbone: BackboneSpec) -> bool:
@@ -200,6 +214,8 @@ class Head(nn.Module):
     @classmethod
     def find_inactive_settings(cls, settings: Any, has_text: bool) -> dict[str, str]:
         """Return the settings that can have no effect with this backbone, each with the reason."""
+        if isinstance(settings, PromptSettings) and cls.encode_prompts is Head.encode_prompts:
+            return {"text_interval": f"{cls.__name__} has no `encode_prompts`"}
         return {}
 
     @classmethod
@@ -236,6 +252,14 @@ class Head(nn.Module):
             f"{type(self).__name__} needs a `loss`, since its `Settings` are `TrainSettings`. For a head without "
             "training steps, set `Settings = czsl_cache.settings.Settings`."
         )
+
+    def encode_prompts(self) -> PromptFeatures:
+        """Return the text features that `loss` needs, by name. They may depend on the weights, but on no image."""
+        raise NotImplementedError(f"{type(self).__name__} calls `get_prompt_features`, so it needs `encode_prompts`.")
+
+    def get_prompt_features(self) -> PromptFeatures:
+        """Return the result of `encode_prompts`, which training computes once for every `text_interval` steps."""
+        return self.held_prompts.get_features() if self.held_prompts else self.encode_prompts()
 
     def scorer(self, pairs: np.ndarray) -> Scorer:
         """Return a function from features to the logits or log-probabilities [images, pairs] of these candidates."""

@@ -15,6 +15,7 @@ from ..settings import TrainSettings, create_optional_field
 from .base import Batch, Context, Features, Head, Input, Scorer
 from .losses import compute_column_loss
 from .prompts import TEMPLATE, TEMPLATE_PATTERN, FixedPrompts, compute_clip_logits
+from .reducers import Reducer, fit_standardizers
 
 Kind = Literal["pooled", "layers", "spread", "grid", "map"]
 
@@ -70,25 +71,6 @@ def estimate_log_counts(vocabulary: Vocabulary) -> np.ndarray:
     table = (logs.mean() + effects[:attr_count, None] + effects[attr_count:]).ravel()
     table[counted_pairs] = logs
     return table
-
-
-class Reducer(nn.Module):
-    """Standardises each of an input's vectors, and reduces each with its own linear map."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, shape: tuple[int, ...], size: int) -> None:
-        super().__init__()
-        vectors = math.prod(shape[:-1])
-        width = shape[-1]
-        self.register_buffer("mean", torch.zeros(vectors, width))
-        self.register_buffer("scale", torch.ones(vectors, width))
-        self.weight = nn.Parameter(torch.randn(vectors, width, size) / width**0.5)
-
-    def forward(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        centred = (values.view(-1, *self.mean.shape) - self.mean.to(values.dtype)).to(dtype)
-        return (centred.transpose(0, 1) @ (self.weight * self.scale[..., None])).transpose(0, 1).flatten(1)
 
 
 class ColumnClassifier(nn.Module):
@@ -178,25 +160,7 @@ class Best(Head):
         self._prompts = FixedPrompts(context, compose=True)
 
     def prepare(self, batches: Iterator[Batch]) -> None:
-        for name, values in self.context.memoize("statistics", lambda: self._compute_statistics(batches)).items():
-            self.reducers.get_buffer(name).copy_(values)
-
-    def _compute_statistics(self, batches: Iterator[Batch]) -> dict[str, Tensor]:
-        """Return the reducers' buffers by name."""
-        count = 0
-        sums = {name: torch.zeros((), dtype=torch.float64) for name in self.reducers}
-        for batch in batches:
-            count += len(batch.pair)
-            for name in sums:
-                values = batch.features[name].flatten(1).float()
-                sums[name] = sums[name] + torch.stack([values.sum(0), values.square_().sum(0)]).cpu()
-        buffers = {}
-        for name, moments in sums.items():
-            mean, mean_square = (moments / count).view(2, *self.reducers.get_buffer(f"{name}.mean").shape)
-            variance = (mean_square - mean**2).clamp(min=0)
-            buffers[f"{name}.mean"] = mean.float()
-            buffers[f"{name}.scale"] = (variance + 1e-3 * variance.median() + 1e-12).rsqrt().float()
-        return buffers
+        fit_standardizers(self.reducers, batches, self.context)
 
     def _compute_logits(self, features: Features) -> _Logits:
         rate = self.settings.dropout if self.training else 0.0

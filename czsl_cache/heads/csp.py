@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..settings import TrainSettings
+from ..settings import PromptSettings
 from .base import Batch, Context, Head, Scorer
+from .held_prompts import PromptFeatures
 from .prompts import SoftPrompts, compute_clip_logits
 
 
-class CspSettings(TrainSettings):
+class CspSettings(PromptSettings):
     lr: float = Field(3e-3, gt=0, description="Adam's learning rate.")
     word_dropout: float = Field(0.2, ge=0, lt=1, description="Dropout on the attribute words.")
 
@@ -36,16 +37,19 @@ class Csp(Head):
         prompts = SoftPrompts(self.tower, {"attrs": len(self.attrs), "objs": len(self.objs)})
         return prompts.add(("attrs", attr), ("objs", obj))
 
-    def _encode_prompts(self, prompts: SoftPrompts) -> Tensor:
+    def _encode_words(self, prompts: SoftPrompts) -> Tensor:
         attrs = F.dropout(self.attrs, self.settings.word_dropout, self.training)
         return prompts({"attrs": attrs, "objs": self.objs})[0]
 
+    def encode_prompts(self) -> PromptFeatures:
+        return {"pairs": self._encode_words(self._seen_prompts)}
+
     def loss(self, batch: Batch) -> Tensor:
-        texts = self._encode_prompts(self._seen_prompts)
+        texts = self.get_prompt_features()["pairs"]
         return F.cross_entropy(compute_clip_logits(self, batch.features["pooled"], texts), batch.pair)
 
     def encode_pairs(self, pairs: np.ndarray) -> Tensor:
-        return self._encode_prompts(self._build_prompts(pairs))
+        return self._encode_words(self._build_prompts(pairs))
 
     def scorer(self, pairs: np.ndarray) -> Scorer:
         texts = self.get_pair_features(pairs)

@@ -1,8 +1,9 @@
 """ULAO (Li, Liu and Yao, 2025). Equation numbers are the paper's."""
 
 import math
+from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,81 +11,66 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..settings import TrainSettings
+from ..settings import PromptSettings, create_optional_field
 from .base import Batch, Context, Embedder, Features, Head, Input, Scorer
+from .held_prompts import PromptFeatures
 from .prompts import PREFIX, SoftPrompts, compute_clip_logits
+from .reducers import Reducer, Standardizer, fit_standardizers
+from .ulao_modules import SummaryAttention, build_mixer, build_reduced_classifier
+
+TEXT_INTERVAL = 32
+"""The default with `tokens=layers`. Other tokens default to the paper's 1, which a recipe of 0.2.0 does not name."""
 
 
-class UlaoSettings(TrainSettings):
-    """The default rates, dropouts and weights are those of a sweep's best trial on UT-Zappos with ViT-B/32."""
+class UlaoSettings(PromptSettings):
+    """The defaults were selected on three grouped folds of UT-Zappos, with ViT-B/32."""
 
-    lr: float = Field(0.00152, gt=0, description="The learning rate of the attention modules and the mixer.")
-    word_lr: float = Field(0.00308, gt=0, description="The learning rate of the words and the prefix.")
-    word_dropout: float = Field(0.0533, ge=0, lt=1, description="Dropout on the word vectors.")
-    dropout: float = Field(0.133, ge=0, lt=1, description="Dropout in the attention modules and the mixer.")
+    epochs: int = Field(4, ge=1, description=PromptSettings.model_fields["epochs"].description)
+    batch_size: int = Field(128, ge=2, description=PromptSettings.model_fields["batch_size"].description)
+    average: bool = Field(True, description=PromptSettings.model_fields["average"].description)
+    lr: float = Field(6e-4, gt=0, description="The learning rate of the attention modules and the mixer.")
+    word_lr: float = Field(3e-3, gt=0, description="The learning rate of the words and the prefix.")
+    word_dropout: float = Field(0.1, ge=0, lt=1, description="Dropout on the word vectors.")
+    dropout: float = Field(0.15, ge=0, lt=1, description="Dropout in the attention modules and the mixer.")
     view: Literal["crop", "pad"] = Field("crop", description="The centre crop, or the entire image padded.")
-    tokens: Literal["grid", "tokens", "pooled"] = Field("grid", description="The feature kind that attention reads.")
+    shifts: int = create_optional_field(
+        0, ge=0, description="Cached shifted views that training samples beside `view`."
+    )
+    tokens: Literal["layers", "grid", "tokens", "pooled"] = Field(
+        "layers", description="What attention reads. `layers` is the standardised kinds `layers` and `spread`."
+    )
+    bottleneck: int = create_optional_field(
+        0, ge=0, description="Not in the paper: instead of attention, reduce each token to this size. 0 for attention."
+    )
     primitives: bool = Field(True, description="Whether attributes and objects have separate branches.")
     hints: Literal["auto", "exact", "objects", "shortlist"] = Field("auto", description="The form of eq. 3.")
     shortlist: int = Field(8, ge=1, description="Attributes with a hinted prompt, for `hints=shortlist`.")
     k: int = Field(3, ge=1, description="Objects in a hint (eq. 3).")
-    r_k: float = Field(0.112, ge=0, le=1, description="The hint's weight against the word 'object' (eq. 3).")
-    r_ao: float = Field(1.0, ge=0, description="The weight of log p(a) p(o) (eq. 5).")
-    r_m: float = Field(0.92, ge=0, description="The weight of the mixer.")
-    r_c: float = Field(0.376, ge=0, description="The weight of the contrastive loss (eq. 12).")
+    r_k: float = Field(0.1, ge=0, le=1, description="The hint's weight against the word 'object' (eq. 3).")
+    r_ao: float = Field(0.1, ge=0, description="The weight of log p(a) p(o) (eq. 5).")
+    r_m: float = Field(1.0, ge=0, description="The weight of the mixer.")
+    r_c: float = Field(0.2, ge=0, description="The weight of the contrastive loss (eq. 12).")
     negatives: Literal["uao", "composition", "random"] = Field("uao", description="How negatives are selected.")
     threshold: Literal["mean", "pair", "max", "fixed"] = Field(
         "mean", description="Eq. 10. `pair` keeps a mean for each negative pair; `fixed` stays at `cap`."
     )
     cap: float = Field(5.0, ge=0, description="The thresholds' upper bound, in logits (eq. 11).")
     capped: bool = Field(True, description="Whether eq. 11 applies.")
-    alpha: float = Field(0.52, gt=0, lt=1, description="The composition branch's weight in the fusion.")
+    alpha: float = Field(0.05, gt=0, lt=1, description="The composition branch's weight in the fusion.")
     score: Literal["probability", "log", "logsum"] = Field(
-        "probability", description="The fused probability, its logarithm, or the branches' summed logarithms."
+        "log", description="The fused probability, its logarithm, or the branches' summed logarithms."
     )
 
-
-class SummaryAttention(nn.Module):
-    """Multi-head attention whose only query is the pooled vector. Its output is initially zero.
-
-    With a single query, the key map can be applied to the query and the value map to the tokens' weighted
-    mean, so that no token is projected.
-    """
-
-    def __init__(self, dim: int, width: int, dropout: float) -> None:
-        super().__init__()
-        self.heads = math.gcd(dim, 8)
-        self.query = nn.Linear(dim, dim)
-        self.out = nn.Linear(dim, dim)
-        self.key = nn.Linear(width, dim, bias=False)
-        self.value = nn.Linear(width, dim, bias=False)
-        self.dropout = nn.Dropout(dropout)
-        nn.init.zeros_(self.out.weight)
-        nn.init.zeros_(self.out.bias)
-
-    def forward(self, pooled: Tensor, tokens: Tensor) -> Tensor:
-        key = self.key.weight.unflatten(0, (self.heads, -1))
-        value = self.value.weight.unflatten(0, (self.heads, -1))
-        query = self.query(pooled).unflatten(1, (self.heads, -1)) * key.shape[1] ** -0.5
-        weights = (torch.einsum("bhd,hdw->bhw", query, key) @ tokens.mT).softmax(-1)
-        return self.out(self.dropout(torch.einsum("bhw,hdw->bhd", weights @ tokens, value).flatten(1)))
-
-
-def _build_mixer(dim: int, dropout: float) -> nn.Sequential:
-    """Return the map from the two primitives' embeddings to a residual, which is initially zero."""
-    mixer = nn.Sequential()
-    for input_size in (2 * dim, dim, dim):
-        mixer.extend([nn.Linear(input_size, dim), nn.ReLU(), nn.Dropout(dropout)])
-    output = nn.Linear(dim, dim)
-    nn.init.zeros_(output.weight)
-    nn.init.zeros_(output.bias)
-    return mixer.append(output)
+    @property
+    def token_kinds(self) -> tuple[str, ...]:
+        return ("layers", "spread") if self.tokens == "layers" else (self.tokens,)
 
 
 class Ulao(Head):
     Settings = UlaoSettings
     text_use = "required"
-    pooled_only = {"tokens": "pooled"}
+    pooled_only = {"tokens": "pooled", "text_interval": TEXT_INTERVAL}
+    small_data_defaults = {"batch_size": 32, "min_steps": 16, "text_interval": 8}
     capturable = True
     scoring_settings = frozenset({"score"})
     search_space = {
@@ -101,17 +87,21 @@ class Ulao(Head):
     thresholds: Tensor
 
     @classmethod
+    def get_dependent_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"text_interval": TEXT_INTERVAL} if values.get("tokens", "layers") == "layers" else {}
+
+    @classmethod
     def inputs(cls, settings: UlaoSettings) -> dict[str, Input]:
-        return {kind: Input(kind, settings.view) for kind in ("pooled", settings.tokens)}
+        shifted_views = [f"shift{number}" for number in range(1, settings.shifts + 1)]
+        train_views = (settings.view, *shifted_views) if shifted_views else ()
+        return {kind: Input(kind, settings.view, train_views) for kind in ("pooled", *settings.token_kinds)}
 
     def __init__(self, settings: UlaoSettings, context: Context) -> None:
         super().__init__(settings, context)
         tower = self.tower
-        dim = self.tower.dim
-        width = context.shapes[settings.tokens][-1]
-        self.attend_attr = SummaryAttention(dim, width, settings.dropout)
-        self.attend_obj = SummaryAttention(dim, width, settings.dropout)
-        self.mixer = _build_mixer(dim, settings.dropout)
+        self.standardizers = nn.ModuleDict()
+        self._build_word_modules()
+        self.mixer = build_mixer(tower.dim, settings.dropout)
 
         attrs = tower.word_vectors(self.attr_words)
         objs = tower.word_vectors(self.obj_words)
@@ -131,8 +121,26 @@ class Ulao(Head):
         self._seen_prompts = self._build_shared_prompts(self.vocabulary.seen)
         self._hinted_prompts: dict[int, SoftPrompts] = {}
 
+    def _build_word_modules(self) -> None:
+        """Add the modules that read the tokens: the paper's two attention layers, or the reducers."""
+        settings = self.settings
+        dim = self.tower.dim
+        shapes = {kind: self.context.shapes[kind] for kind in settings.token_kinds}
+        token_count = sum(math.prod(shape[:-1]) for shape in shapes.values())
+        if settings.bottleneck:
+            self.standardizers.update({kind: Reducer(shape, settings.bottleneck) for kind, shape in shapes.items()})
+            self.classifier = build_reduced_classifier(token_count * settings.bottleneck, dim, settings.dropout)
+            return
+        position_count = 0
+        if settings.tokens == "layers":
+            self.standardizers.update({kind: Standardizer(shape) for kind, shape in shapes.items()})
+            position_count = token_count
+        width = shapes[settings.tokens][-1]
+        self.attend_attr = SummaryAttention(dim, width, settings.dropout, position_count)
+        self.attend_obj = SummaryAttention(dim, width, settings.dropout, position_count)
+
     def _select_hint_form(self) -> str:
-        """Return the form of equation 3. `auto` selects the form with the fewest tokens to encode."""
+        """Return the form of equation 3. `auto` selects the form with the fewest tokens in a cycle."""
         if not self.settings.primitives or self.settings.r_k == 0:
             return "none"
         if self.settings.hints != "auto":
@@ -140,11 +148,15 @@ class Ulao(Head):
         attr_count = len(self.attr_words)
         batch_size = self.settings.batch_size
         token_counts = {
-            "exact": 2 * attr_count * batch_size,
+            "exact": 2 * attr_count * batch_size * self.settings.text_interval,
             "objects": 2 * attr_count * len(self.obj_words),
             "shortlist": 3 * self.shortlist * batch_size + 2 * attr_count,
         }
         return min(token_counts, key=token_counts.__getitem__)
+
+    def prepare(self, batches: Iterator[Batch]) -> None:
+        if self.standardizers:
+            fit_standardizers(self.standardizers, batches, self.context)
 
     def learning_rate(self, parameter: str) -> float:
         return self.settings.word_lr if parameter.startswith("words.") else self.settings.lr
@@ -179,12 +191,23 @@ class Ulao(Head):
     def _embed_images(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
         """Equation 1 and the mixer: the image embeddings of the attribute, object and composition branches."""
         pooled = features["pooled"].float()
-        tokens = features[self.settings.tokens].to(self.context.dtype)
-        tokens = tokens.view(len(pooled), -1, tokens.shape[-1])
         with self.low_precision():
-            attr = pooled + self.attend_attr(pooled, tokens)
-            obj = pooled + self.attend_obj(pooled, tokens)
+            attr_residual, obj_residual = self._compute_residuals(pooled, features)
+            attr = pooled + attr_residual
+            obj = pooled + obj_residual
             return attr, obj, pooled + self.settings.r_m * self.mixer(torch.cat([attr, obj], dim=1))
+
+    def _compute_residuals(self, pooled: Tensor, features: Features) -> tuple[Tensor, ...]:
+        """Return what the attribute module and the object module add to the pooled vector."""
+        dtype = self.context.dtype
+        if self.standardizers:
+            tokens = torch.cat([module(features[kind], dtype) for kind, module in self.standardizers.items()], dim=1)
+        else:
+            tokens = features[self.settings.tokens].to(dtype)
+            tokens = tokens.view(len(pooled), -1, tokens.shape[-1])
+        if self.settings.bottleneck:
+            return self.classifier(tokens).chunk(2, dim=1)
+        return self.attend_attr(pooled, tokens), self.attend_obj(pooled, tokens)
 
     def _compute_hinted_logits(self, images: Tensor, attrs: Tensor, hints: Tensor) -> Tensor:
         """Return the logits of per-image prompts. `attrs` is [attributes, width] or [images, attributes, width]."""
@@ -198,53 +221,78 @@ class Ulao(Head):
         return self.tower.scale * (texts.unflatten(0, (count, -1)) * F.normalize(images, dim=-1)[:, None]).sum(-1)
 
     def _compute_attr_logits(
-        self, images: Tensor, log_obj: Tensor, attrs: Tensor, shared: list[Tensor], labels: Tensor | None = None
+        self, images: Tensor, log_obj: Tensor, prompts: PromptFeatures, labels: Tensor | None = None
     ) -> Tensor:
-        """Equations 3 and 4, before the softmax. `shared` holds the attribute prompts that images share."""
+        """Equations 3 and 4, before the softmax. Training passes the attributes' `labels`."""
+        attr_words = prompts["attr_words"]
         if self.hints == "none":
-            return compute_clip_logits(self, images, shared[0])
+            return compute_clip_logits(self, images, prompts["attrs"])
         top_probabilities, objects = log_obj.detach().exp().topk(self.k)
         weights = torch.zeros_like(log_obj).scatter_(1, objects, top_probabilities)
         if self.hints == "objects":
             # The cosine to a weighted sum of text features, from their dot products only.
-            texts = shared[0].unflatten(0, (len(attrs), -1))
-            logits = compute_clip_logits(self, images, shared[0]).view(len(images), len(attrs), -1)
+            texts = prompts["attrs"].unflatten(0, (len(attr_words), -1))
+            logits = compute_clip_logits(self, images, prompts["attrs"]).view(len(images), len(attr_words), -1)
             dots = (logits * weights[:, None]).sum(2)
             return dots * ((weights @ (texts @ texts.mT)) * weights).sum(2).T.rsqrt()
         hints = self._compute_hints(weights @ self.words["objs"])
         if self.hints == "exact":
-            return self._compute_hinted_logits(images, attrs, hints)
-        unhinted = compute_clip_logits(self, images, shared[0])
-        priority = unhinted.detach() if labels is None else unhinted.detach().scatter(1, labels[:, None], math.inf)
-        selected = priority.topk(self.shortlist).indices
-        return unhinted.scatter(1, selected, self._compute_hinted_logits(images, F.embedding(selected, attrs), hints))
+            return self._compute_hinted_logits(images, attr_words, hints)
+        return self._compute_shortlist_logits(images, hints, prompts, labels)
+
+    def _compute_shortlist_logits(
+        self, images: Tensor, hints: Tensor, prompts: PromptFeatures, labels: Tensor | None
+    ) -> Tensor:
+        """Return hint-free logits, with hinted ones for each image's likeliest attributes and its label.
+
+        Per-image prompts cannot be held. In training, a cycle's steps therefore share one batch's worth of them: they
+        go to the first images of each batch, which are a random sample.
+        """
+        logits = compute_clip_logits(self, images, prompts["attrs"])
+        count = len(images)
+        priority = logits.detach()
+        if labels is not None:
+            count = math.ceil(count / self.settings.text_interval)
+            priority = priority.scatter(1, labels[:, None], math.inf)
+        selected = priority[:count].topk(self.shortlist).indices
+        words = F.embedding(selected, prompts["attr_words"])
+        hinted = self._compute_hinted_logits(images[:count], words, hints[:count])
+        return torch.cat([logits[:count].scatter(1, selected, hinted), logits[count:]])
 
     def _fuse_branches(self, log_pair: Tensor, log_words: Tensor) -> Tensor:
         alpha = self.settings.alpha
         return torch.logaddexp(log_pair + math.log(alpha), log_words + math.log(1 - alpha))
 
+    def _encode_shared_prompts(self, prompts: SoftPrompts) -> PromptFeatures:
+        """Return the groups of `_build_shared_prompts` by name, and the words of the per-image prompts."""
+        tables = self._compute_word_tables()
+        features = dict(zip(("pairs", "objs", "attrs"), prompts(tables), strict=False))
+        return features | {"attr_words": tables["attrs"]}
+
+    def encode_prompts(self) -> PromptFeatures:
+        return self._encode_shared_prompts(self._seen_prompts)
+
     def loss(self, batch: Batch) -> Tensor:
         settings = self.settings
-        tables = self._compute_word_tables()
-        pair_texts, *word_texts = self._seen_prompts(tables)
+        prompts = self.get_prompt_features()
         attr_visual, obj_visual, pair_visual = self._embed_images(batch.features)
-        similarity = compute_clip_logits(self, pair_visual, pair_texts)
+        similarity = compute_clip_logits(self, pair_visual, prompts["pairs"])
         log_pair = _gather_columns(similarity.log_softmax(1), batch.pair)  # (6)
         total = -log_pair.mean()
         preferences = None
         if settings.primitives:
-            log_obj = compute_clip_logits(self, obj_visual, word_texts[0]).log_softmax(1)  # (2)
+            log_obj = compute_clip_logits(self, obj_visual, prompts["objs"]).log_softmax(1)  # (2)
             per_image = attr_visual, log_obj, log_pair, batch.attr, batch.obj
             group_count = self._count_groups(len(log_pair))
             losses = []
             log_attrs = []
             for group in zip(*(values.chunk(group_count) for values in per_image), strict=True):
-                group_loss, log_attr = self._compute_word_loss(tables["attrs"], word_texts[1:], *group)
+                group_loss, log_attr = self._compute_word_loss(prompts, *group)
                 losses.append(group_loss)
                 log_attrs.append(log_attr)
             total = total + sum(losses) / len(log_pair)
             if self.hints == "shortlist":  # Trains the unhinted logits to rank the label in the shortlist.
-                total = total + F.cross_entropy(compute_clip_logits(self, attr_visual, word_texts[1]), batch.attr)
+                total = total + F.cross_entropy(compute_clip_logits(self, attr_visual, prompts["attrs"]), batch.attr)
             preferences = torch.cat(log_attrs), log_obj
         if settings.r_c:
             total = total + settings.r_c * self._compute_contrastive_loss(similarity, batch, preferences)  # (12)
@@ -259,8 +307,7 @@ class Ulao(Head):
 
     def _compute_word_loss(
         self,
-        attrs: Tensor,
-        shared: list[Tensor],
+        prompts: PromptFeatures,
         images: Tensor,
         log_obj: Tensor,
         log_pair: Tensor,
@@ -268,12 +315,12 @@ class Ulao(Head):
         obj: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Equations 5 and 13 summed over a group of images, and its attributes' log probabilities."""
-        attrs = attrs.view_as(attrs)  # A separate graph node per group, at which `_precompute_gradients` stops.
-        log_attr = self._compute_attr_logits(images, log_obj, attrs, shared, attr).log_softmax(1)
+        attr_words = prompts["attr_words"].clone()  # A graph node per group, at which `_precompute_gradients` stops.
+        log_attr = self._compute_attr_logits(images, log_obj, prompts | {"attr_words": attr_words}, attr).log_softmax(1)
         log_words = _gather_columns(log_attr, attr) + _gather_columns(log_obj, obj)
         loss = -((1 + self.settings.r_ao) * log_words + self._fuse_branches(log_pair, log_words)).sum()
         if self.hints == "exact":
-            loss = _precompute_gradients(loss, (attrs, images, log_obj, log_pair))
+            loss = _precompute_gradients(loss, (attr_words, images, log_obj, log_pair))
         return loss, log_attr.detach()
 
     def _compute_contrastive_loss(self, similarity: Tensor, batch: Batch, uao: tuple[Tensor, Tensor] | None) -> Tensor:
@@ -320,16 +367,14 @@ class Ulao(Head):
         return self._build_shared_prompts(pairs, with_words=False)(self._compute_word_tables())[0]
 
     def create_embedder(self) -> Embedder:
-        tables = self._compute_word_tables()
-        _, *word_texts = self._build_shared_prompts(self.vocabulary.seen[:1])(tables)
+        prompts = self._encode_shared_prompts(self._build_shared_prompts(self.vocabulary.seen[:1]))
 
         def embed_features(features: Features) -> Features:
             attr_visual, obj_visual, pair_visual = self._embed_images(features)
             if not self.settings.primitives:
                 return {"pair_visual": pair_visual}
-            obj_texts, *attr_texts = word_texts
-            log_obj = compute_clip_logits(self, obj_visual, obj_texts).log_softmax(1)
-            log_attr = self._compute_attr_logits(attr_visual, log_obj, tables["attrs"], attr_texts).log_softmax(1)
+            log_obj = compute_clip_logits(self, obj_visual, prompts["objs"]).log_softmax(1)
+            log_attr = self._compute_attr_logits(attr_visual, log_obj, prompts).log_softmax(1)
             return {"pair_visual": pair_visual, "log_attr": log_attr, "log_obj": log_obj}
 
         return embed_features

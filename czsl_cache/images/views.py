@@ -9,9 +9,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
-VIEW_PATTERN = r"crop|pad|aspect|aug\d+"
+VIEW_PATTERN = r"crop|pad|aspect|aug\d+|shift\d+"
+MIN_SHIFT_SCALE = 0.8
 TARGET_PATCHES = 110
 MAX_PATCHES = 120
+_CENTRE = (0.5, 0.5)
 ResizeMode = Literal["shortest", "longest", "squash"]
 Size = int | tuple[int, int]
 """The side of a square, or (height, width)."""
@@ -62,7 +64,9 @@ class Geometry(NamedTuple):
         return 3 * max(self.shape)
 
     def render_view(self, image: Image.Image, view: str, key: str) -> np.ndarray:
-        """Return uint8 pixels [height, width, 3]. `augN` is a random crop and flip seeded by N and `key`.
+        """Return uint8 pixels [height, width, 3]. N and `key` seed the random views.
+
+        `augN` is a random crop and flip. `shiftN` is `pad` at a random scale and offset, flipped if N is odd.
 
         The size of the `aspect` view depends on the image, so it is packed into an array of fixed shape: the first
         pixel of row 0 has the numbers of rows and columns of patches, and the image's pixels follow from row 1.
@@ -76,6 +80,9 @@ class Geometry(NamedTuple):
             return self._crop_centre(image)
 
         rng = random.Random(f"{key} {view}")
+        if view.startswith("shift"):
+            pixels = self._pad_image(image, rng.uniform(MIN_SHIFT_SCALE, 1), (rng.random(), rng.random()))
+            return pixels[:, ::-1] if int(view.removeprefix("shift")) % 2 else pixels
         height, width = self.shape
         pixels = self._resize_image(image, (width, height), _sample_box(*image.size, rng))
         return pixels[:, ::-1] if rng.random() < 0.5 else pixels
@@ -115,24 +122,27 @@ class Geometry(NamedTuple):
         start = np.round((scaled - crop_size) / 2)
         box = np.concatenate([start * image.size / scaled, (start + crop_size) * image.size / scaled])
         pixels = self._resize_image(image, tuple(crop_size.tolist()), tuple(box.tolist()))
-        return self._centre_on_canvas(pixels, self.fill)
+        return self._paste_on_canvas(pixels, self.fill)
 
-    def _pad_image(self, image: Image.Image) -> np.ndarray:
-        """Return the uncropped image, centred on the median colour of its border."""
-        height, width = self.shape
+    def _pad_image(self, image: Image.Image, scale: float = 1.0, offset: tuple[float, float] = _CENTRE) -> np.ndarray:
+        """Return the uncropped image on the median colour of its border, at `scale` times the largest size."""
+        height, width = (round(scale * side) for side in self.shape)
         if width / image.width <= height / image.height:
             height = max(1, round(image.height * width / image.width))
         else:
             width = max(1, round(image.width * height / image.height))
         pixels = self._resize_image(image, (width, height))
         border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-        return self._centre_on_canvas(pixels, np.median(border, axis=0))
+        return self._paste_on_canvas(pixels, np.median(border, axis=0), offset)
 
-    def _centre_on_canvas(self, pixels: np.ndarray, colour: tuple[int, ...] | np.ndarray) -> np.ndarray:
+    def _paste_on_canvas(
+        self, pixels: np.ndarray, colour: tuple[int, ...] | np.ndarray, offset: tuple[float, float] = _CENTRE
+    ) -> np.ndarray:
+        """`offset` has the shares of the margins that lie above and to the left of `pixels`."""
         if pixels.shape[:2] == self.shape:
             return pixels
         canvas = np.full((*self.shape, 3), colour, np.uint8)
-        top, left = (np.array(self.shape) - pixels.shape[:2]) // 2
+        top, left = ((np.array(self.shape) - pixels.shape[:2]) * offset).astype(int)
         canvas[top : top + pixels.shape[0], left : left + pixels.shape[1]] = pixels
         return canvas
 

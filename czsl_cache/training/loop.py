@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -129,14 +130,15 @@ def _train_epoch(step: TrainStep, sampler: BatchSampler, epoch: int, seed: int) 
     rng = np.random.default_rng([seed, epoch])
     torch.manual_seed(rng.integers(1 << 62))
     step.loss_sum.zero_()
-    for index, batch in enumerate(sampler.iterate_epoch(rng)):
-        progress = (epoch - 1 + index / sampler.step_count) / settings.epochs
+    step_count = 0
+    for batches in batched(sampler.iterate_epoch(rng), settings.cycle_length):
+        progress = (epoch - 1 + step_count / sampler.step_count) / settings.epochs
         step.optimizer.scale_learning_rates(_SCHEDULES[settings.schedule](progress))
-        step(batch)
-        is_last_step = index == sampler.step_count - 1
-        if (step.loss_sum.is_cpu or is_last_step) and not step.loss_sum.isfinite():
+        step(*batches)
+        step_count += len(batches)
+        if (step.loss_sum.is_cpu or step_count == sampler.step_count) and not step.loss_sum.isfinite():
             raise RunError(
-                f"The loss became {step.loss_sum.item()} by step {index + 1} of epoch {epoch}, so training stopped. "
+                f"The loss became {step.loss_sum.item()} by step {step_count} of epoch {epoch}, so training stopped. "
                 "Lower the learning rates, or set `precision` to float32."
             )
     return step.loss_sum.item() / sampler.step_count

@@ -1,7 +1,7 @@
 """Adam with optional weight averaging."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ class Adam:
             if parameter.requires_grad:
                 self._groups[learning_rate][name] = parameter
                 self.state |= {f"{moment}.{name}": torch.zeros_like(parameter) for moment in ("mean", "square")}
+                self.state[f"updates.{name}"] = torch.zeros((), device=device)
         self._averaged = dict(model.module.named_parameters()) if head.settings.average else {}
         self.state |= {f"average.{name}": value.detach().clone() for name, value in self._averaged.items()}
         self._factor = torch.ones((), device=device) if supports_graphs(device) else 1.0
@@ -41,12 +42,14 @@ class Adam:
 
     def load_state(self, state: Mapping[str, Tensor]) -> None:
         for name, tensor in self.state.items():
-            tensor.copy_(state[name])
+            is_migrated = name.startswith("updates.") and name not in state  # Format 2 has one count for all.
+            tensor.copy_(state["steps" if is_migrated else name])
 
     @torch.no_grad()
-    def step(self) -> None:
-        """Apply the gradients, then release them."""
-        for learning_rate, group in self._groups.items():
+    def step(self, skipped: Container[Tensor] = frozenset()) -> None:
+        """Apply the gradients, then release them. The `skipped` parameters keep their values and their gradients."""
+        for learning_rate, all_parameters in self._groups.items():
+            group = {name: parameter for name, parameter in all_parameters.items() if parameter not in skipped}
             if gradients := {name: p.grad for name, p in group.items() if p.grad is not None}:
                 adam(
                     [group[name] for name in gradients],
@@ -54,7 +57,7 @@ class Adam:
                     [self.state[f"mean.{name}"] for name in gradients],
                     [self.state[f"square.{name}"] for name in gradients],
                     [],
-                    list(self.state["steps"].repeat(len(gradients))),  # `adam` increments each copy.
+                    [self.state[f"updates.{name}"] for name in gradients],
                     fused=True,
                     decoupled_weight_decay=self._decoupled_decay,
                     lr=learning_rate * self._factor,

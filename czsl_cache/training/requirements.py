@@ -15,6 +15,9 @@ from ..heads.registry import get_builtin_heads
 from ..images.views import VIEW_PATTERN
 from ..settings import Settings
 
+_GENERAL_KINDS = ("pooled", "grid")
+"""Stored by default even if no default recipe reads them, for other settings and users' heads."""
+
 
 def resolve_settings(
     head_class: type[Head], values: SettingValues, backbone: BackboneSpec, train_count: int | None = None
@@ -60,7 +63,10 @@ def get_required_features(backbones: Sequence[Backbone], needs: Sequence[str]) -
     """
     required: list[set[Feature]] = [set() for _ in backbones]
     if not needs:
-        required = [{Feature(backbone.spec.default_view, "pooled")} for backbone in backbones]
+        required = [
+            {Feature(backbone.spec.default_view, kind) for kind in _GENERAL_KINDS if kind in backbone.spec.shapes}
+            for backbone in backbones
+        ]
     for need in needs or get_builtin_heads():
         results = [_resolve_need(backbone, need) for backbone in backbones]
         if needs and all(isinstance(result, str) for result in results):

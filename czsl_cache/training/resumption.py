@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ..artifacts.recipe import Recipe
 from ..artifacts.run import LABELS_FILE, Run, find_runs
@@ -16,8 +17,39 @@ from ..cache.cached_dataset import CachedDataset
 from ..cache.labelled import load_cached_dataset
 from ..data.dataset import TRAIN, UNSPLIT, VAL, Dataset
 from ..directories import Folders
+from ..errors import UserError
+from ..storage.paths import slugify
+from .earlier_defaults import has_earlier_defaults, iterate_earlier_recipes
 from .requirements import resolve_settings
-from .selection import count_train_images
+from .selection import count_train_images, open_cached_dataset
+
+
+def open_earlier_recipe(
+    recipe: Recipe, folders: Folders, device: torch.device, out: Path | None
+) -> tuple[Recipe, CachedDataset] | None:
+    """Return `recipe` under the defaults of 0.2.0 with its data, if it then resumes a run and no later run exists."""
+    for earlier in iterate_earlier_recipes(recipe):
+        directories = [out] if out else folders.runs.glob(f"*-{recipe.head_identity}-*")
+        if not any(map(has_earlier_defaults, find_runs(directories))):
+            return None
+        try:
+            cached = open_cached_dataset(earlier, folders, device)
+        except UserError:
+            continue
+        directories = [out] if out else list_default_directories(recipe, cached, folders.runs)
+        if all(map(has_earlier_defaults, find_runs(directories))) and find_earlier_run(earlier, cached, directories):
+            return earlier, cached
+    return None
+
+
+def format_run_name(recipe: Recipe, cached: CachedDataset) -> str:
+    """Return the start of the default name of a run's directory."""
+    return slugify(f"{cached.dataset.name} {recipe.head.rpartition(':')[2]} {cached.store.name}")
+
+
+def list_default_directories(recipe: Recipe, cached: CachedDataset, runs_directory: Path) -> list[Path]:
+    """Return the directories with default names that have runs of this head, data set and backbone."""
+    return list(runs_directory.glob(f"{format_run_name(recipe, cached)}-*"))
 
 
 def find_earlier_run(

@@ -1,7 +1,11 @@
-"""One optimisation step: eager, or on a GPU replayed from a captured graph that has matched an eager step."""
+"""Optimisation steps: eager, or on a GPU replayed from a captured graph that has matched eager steps.
+
+The unit is a cycle: the steps that share one pass through the text tower, or else a single step. No cycle crosses the
+end of an epoch, so a checkpoint holds none of its state.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,18 +13,19 @@ import torch
 from torch import Tensor
 
 from ..heads import Batch
+from ..heads.held_prompts import HeldPrompts
 from ..runtime.graphs import capture_graph, supports_graphs
 from ..runtime.logging import logger
 from .optimizer import Adam
 from .sources import Model
 
-WARMUP_STEP_COUNT = 3
+WARMUP_CYCLE_COUNT = 3
 MAX_REPLAY_ERROR = 0.02
-"""Relative to the eager step's update. It allows for atomic additions, whose order varies, in half precision."""
+"""Relative to the eager cycle's update. It allows for atomic additions, whose order varies, in half precision."""
 
 
 class _Snapshot(NamedTuple):
-    """A copy of everything that a step modifies."""
+    """A copy of everything that a cycle modifies."""
 
     tensors: dict[tuple[str, str], Tensor]
     rng_state: Tensor
@@ -28,12 +33,13 @@ class _Snapshot(NamedTuple):
 
 class _Graph(NamedTuple):
     replay: Callable[[], None]
-    batch: Batch
+    batches: Sequence[Batch]
     """The tensors that `replay` reads."""
 
-    def run_step(self, batch: Batch) -> None:
-        for destination, source in zip(_list_tensors(self.batch), _list_tensors(batch), strict=True):
-            destination.copy_(source)
+    def run_cycle(self, batches: Sequence[Batch]) -> None:
+        for captured, batch in zip(self.batches, batches, strict=True):
+            for destination, source in zip(_list_tensors(captured), _list_tensors(batch), strict=True):
+                destination.copy_(source)
         self.replay()
 
 
@@ -43,7 +49,8 @@ class TrainStep:
     def __init__(self, model: Model, capture: bool = True) -> None:
         self.model = model
         self.optimizer = Adam(model)
-        self.step_count = 0
+        self._cycle_length = 0
+        self._full_cycle_count = 0
         self._device = model.head.context.device
         self.loss_sum = torch.zeros((), device=self._device)
         is_capturable = model.head.get_spec().capturable and model.source.capturable and supports_graphs(self._device)
@@ -54,39 +61,55 @@ class TrainStep:
     def is_captured(self) -> bool:
         return self._graph is not None
 
-    def __call__(self, batch: Batch) -> None:
-        self.step_count += 1
+    def __call__(self, *batches: Batch) -> None:
+        """Take one cycle: a step on each of `batches`. One that is shorter than the first is always eager."""
+        self._cycle_length = self._cycle_length or len(batches)
+        if len(batches) != self._cycle_length:
+            self._run_eager_cycle(batches)
+            return
+        self._full_cycle_count += 1
         if self._graph is not None:
-            self._graph.run_step(batch)
-        elif self._capture_stream is not None and self.step_count <= WARMUP_STEP_COUNT + 1:
-            self._run_on_capture_stream(batch, self._capture_stream)
+            self._graph.run_cycle(batches)
+        elif self._capture_stream is not None and self._full_cycle_count <= WARMUP_CYCLE_COUNT + 1:
+            self._run_on_capture_stream(batches, self._capture_stream)
         else:
-            self._run_eager_step(batch)
+            self._run_eager_cycle(batches)
 
-    def _run_eager_step(self, batch: Batch) -> None:
-        loss = self.model.compute_loss(batch)
-        loss.backward()
-        self.optimizer.step()
-        self.loss_sum += loss.detach()
+    def _run_eager_cycle(self, batches: Sequence[Batch]) -> None:
+        """The parameters of the held prompts are updated in the last step only, and all others in every step."""
+        head = self.model.head
+        held = HeldPrompts(head.encode_prompts)
+        head.held_prompts = held
+        try:
+            for step_number, batch in enumerate(batches, 1):
+                loss = self.model.compute_loss(batch)
+                loss.backward()
+                self.loss_sum += loss.detach()
+                if step_number < len(batches):
+                    self.optimizer.step(skipped=held.get_parameters())
+            held.propagate_gradients(len(batches))
+            self.optimizer.step()
+        finally:
+            head.held_prompts = None
 
-    def _run_on_capture_stream(self, batch: Batch, stream: torch.Stream) -> None:
-        """Take a warm-up step, or the step after them. Capture needs its kernels to have run on its stream."""
+    def _run_on_capture_stream(self, batches: Sequence[Batch], stream: torch.Stream) -> None:
+        """Take a warm-up cycle, or the cycle after them. Capture needs its kernels to have run on its stream."""
         main_stream = torch.accelerator.current_stream(self._device)
         stream.wait_stream(main_stream)
         with stream:
-            if self.step_count <= WARMUP_STEP_COUNT:
-                self._run_eager_step(batch)
+            if self._full_cycle_count <= WARMUP_CYCLE_COUNT:
+                self._run_eager_cycle(batches)
             else:
-                self._graph = self._run_step_and_capture(batch, stream)
+                self._graph = self._run_cycle_and_capture(batches, stream)
         main_stream.wait_stream(stream)
 
-    def _run_step_and_capture(self, batch: Batch, stream: torch.Stream) -> _Graph | None:
-        """Take an eager step. Return its graph if a replay from the same state gives the same update."""
+    def _run_cycle_and_capture(self, batches: Sequence[Batch], stream: torch.Stream) -> _Graph | None:
+        """Take an eager cycle. Return its graph if a replay from the same state gives the same update."""
         initial = self._take_snapshot()
-        self._run_eager_step(batch)
+        self._run_eager_cycle(batches)
         expected = self._take_snapshot()
         try:
-            graph = _Graph(capture_graph(partial(self._run_eager_step, batch), stream), batch)
+            graph = _Graph(capture_graph(partial(self._run_eager_cycle, batches), stream), batches)
             self._restore_snapshot(initial)
             graph.replay()
             _check_replay(initial, expected, self._take_snapshot())
@@ -100,7 +123,7 @@ class TrainStep:
         return graph
 
     def _collect_state(self) -> dict[tuple[str, str], Tensor]:
-        """Return the tensors that a step modifies, by the group in which they are compared and by name."""
+        """Return the tensors that a cycle modifies, by the group in which they are compared and by name."""
         state = {("the loss", ""): self.loss_sum}
         for name, parameter in self.model.module.named_parameters():
             state["the parameters", name] = parameter.detach()

@@ -41,14 +41,13 @@ from ..runtime.device import get_device_name, get_dtype_name
 from ..runtime.logging import logger
 from ..settings import Settings
 from ..storage.documents import compute_short_digest
-from ..storage.paths import slugify
 from ..tagging.assessment import Assessment, assess_head
 from ..tagging.model import NoveltyModel, TagModel
 from ..tagging.novelty import fit_novelty_model
 from ..tagging.outcomes import save_tag_outcomes
 from .loop import State, find_best_epoch, fit_model, refit_model
 from .models import create_model
-from .resumption import find_earlier_run
+from .resumption import find_earlier_run, format_run_name, list_default_directories
 from .selection import resolve_cached_settings
 from .sources import Model
 
@@ -76,8 +75,7 @@ def train_recipe(
     recipe: Recipe, cached: CachedDataset, runs_directory: Path, out: Path | None, options: TrainOptions
 ) -> TrainResult:
     """Train each seed of `recipe`. Several seeds get `seed-N` subdirectories, and the result is their mean."""
-    name = slugify(f"{cached.dataset.name} {recipe.head.rpartition(':')[2]} {cached.store.name}")
-    directories = [out] if out else list(runs_directory.glob(f"{name}-*"))
+    directories = [out] if out else list_default_directories(recipe, cached, runs_directory)
     earlier = find_earlier_run(recipe, cached, directories) if options.resume else None
     if earlier:
         recipe, cached, out = earlier
@@ -87,7 +85,7 @@ def train_recipe(
 
     definition = define_run(recipe, settings, cached)
     if out is None:
-        name += f"-{compute_short_digest([definition, seeds])[:6]}"
+        name = f"{format_run_name(recipe, cached)}-{compute_short_digest([definition, seeds])[:6]}"
         out = allocate_run_directory(runs_directory, name, options.resume)
     discard_unstarted_runs(out)
     if len(seeds) == 1:

@@ -105,7 +105,7 @@ def test_mapped_rows_equal_resident_rows_and_no_hdf5_handle_stays_open(
 @pytest.mark.parametrize("damage", ["flip", "truncate", "empty", "wrong_directory"])
 def test_damaged_shard_is_refused_reported_and_extracted_again(cli, extract, assert_features_match, damage):
     cli(*extract)
-    path = list_shards("*/crop/grid")[0]
+    path = list_shards("*/crop/layers")[0]
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     if damage == "wrong_directory":
@@ -148,12 +148,12 @@ def test_list_and_remove(cli, extract, dataset_copy, dataset_directory, tiny_bac
     Image.new("RGB", (9, 9)).save(other / "images/000.png")
     cli("extract", "--data", other, "--backbone", tiny_backbone, "--for", "ulao")
     assert "Choose one" in cli.get_refusal("train", "--head", "ulao")
-    assert cli.run_json("cache", "list")["backbones"][0]["features"]["crop/grid"]["rows"] == 97
+    assert cli.run_json("cache", "list")["backbones"][0]["features"]["crop/layers"]["rows"] == 97
     cli("cache", "remove", "--data", dataset_copy)
-    assert cli.run_json("cache", "list")["backbones"][0]["features"]["crop/grid"]["rows"] == 96
+    assert cli.run_json("cache", "list")["backbones"][0]["features"]["crop/layers"]["rows"] == 96
     assert cli.run_json(*extract)[0]["encoded"] == 1
     assert_features_match()
-    cli("cache", "remove", tiny_backbone, "--feature", "crop/grid")
+    cli("cache", "remove", tiny_backbone, "--feature", "crop/layers")
     assert list(cli.run_json("cache", "list")["backbones"][0]["features"]) == ["crop/pooled"]
     assert "Name a backbone" in cli.get_refusal("cache", "remove")
     store = cli.run_json("cache", "list")["backbones"][0]

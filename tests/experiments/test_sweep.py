@@ -74,7 +74,8 @@ def test_each_head_sweeps_its_default_space_and_its_best_trial_is_reproduced(
 
 def test_the_ulao_search_file_runs(cli, dataset_directory, tiny_backbone):
     options = ["--data", dataset_directory, "--backbone", tiny_backbone]
-    cli("extract", *options, "--for", "crop/pooled,crop/grid,crop/tokens,pad/pooled,pad/grid,pad/tokens")
+    kinds = ("pooled", "layers", "spread", "grid", "tokens")
+    cli("extract", *options, "--for", ",".join(f"{view}/{kind}" for view in ("crop", "pad") for kind in kinds))
     path = Path(__file__).parents[2] / "sweeps/ulao.toml"
     settings = format_set_options(FAST_SETTINGS["ulao"])
     trials = cli.run_json("sweep", path, *options, *settings, "--trials", 3, "--no-test")["trials"]

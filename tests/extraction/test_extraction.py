@@ -290,7 +290,7 @@ def test_new_files_get_only_the_features_that_their_content_lacks(cli, arguments
     shutil.copyfile(dataset_copy / rows[1]["image"], dataset_copy / "copy.png")
     write_rows(dataset_copy / "labels.csv", [*rows, rows[1] | {"image": "copy.png"}, rows[3] | {"attr": "green"}])
     assert cli.run_json(*arguments)[0]["encoded"] == 96
-    assert [sum(map(get_row_count, list_shards(f"*/crop/{kind}"))) for kind in ("pooled", "grid")] == [96, 96]
+    assert [sum(map(get_row_count, list_shards(f"*/crop/{kind}"))) for kind in ("pooled", "layers")] == [96, 96]
     write_rows(dataset_copy / "labels.csv", rows)
     assert_features_match()
 

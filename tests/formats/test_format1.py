@@ -9,7 +9,9 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
+from helpers import format_set_options
 
 import czsl_cache
 
@@ -18,6 +20,17 @@ EXPECTED = json.loads((FIXTURE_DIRECTORY / "expected.json").read_text())
 LOSS_TOLERANCE = 1e-3
 """Relative; float32 kernels round differently on different CPUs."""
 TIMING_KEYS = {"seconds", "training_seconds"}
+SPACE = {
+    "lr": {"low": 1e-4, "high": 3e-3, "log": True},
+    "word_lr": {"low": 3e-4, "high": 1e-2, "log": True},
+    "word_dropout": {"low": 0.0, "high": 0.3},
+    "dropout": {"low": 0.0, "high": 0.5},
+    "r_k": {"low": 0.05, "high": 0.9},
+    "r_m": {"low": 0.1, "high": 1.0},
+    "r_c": {"low": 0.0, "high": 0.6},
+    "alpha": {"low": 0.05, "high": 0.8},
+}
+"""ULAO's released default space, which is part of a study's identity."""
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +57,10 @@ def assert_matches(actual, expected, tolerance=1e-3):
 
 def get_metrics(result):
     return {key: result[key] for key in ("epoch", "val", "test")}
+
+
+def read_settings(run_directory):
+    return json.loads(Path(run_directory, "run.json").read_text())["settings"]
 
 
 def read_losses(run_directory):
@@ -113,10 +130,31 @@ def test_an_interrupted_run_resumes_to_the_recorded_losses(cli, head):
 
 @pytest.mark.parametrize("head", EXPECTED["train"])
 def test_a_seeded_run_matches_the_recorded_loss_curve(cli, head):
+    """ULAO's defaults have changed, so it is given the recorded settings. They name no text interval."""
     case = EXPECTED["train"][head]
-    result = cli.run_json(*case["arguments"])
+    settings = read_settings(case["output"]["run"]) if head == "ulao" else {}
+    result = cli.run_json(*case["arguments"], *format_set_options(settings))
     assert read_losses(result["run"]) == pytest.approx(case["losses"], rel=LOSS_TOLERANCE)
     assert_matches(get_metrics(result), get_metrics(case["output"]))
+
+
+def test_earlier_defaults_apply_only_to_resuming_an_earlier_run(cli):
+    case = EXPECTED["train"]["ulao"]
+    earlier_run = Path(shutil.copytree(case["output"]["run"], "runs/toy-ulao-open-clip-local-dir-clip-000000"))
+    assert Path(cli.run_json(*case["arguments"], "--resume")["run"]) == earlier_run
+    new_run = cli.run_json(*case["arguments"])["run"]
+    assert read_settings(new_run)["tokens"] == "layers" != read_settings(earlier_run)["tokens"]
+    assert cli.run_json(*case["arguments"], "--resume")["run"] == new_run
+
+
+def test_a_sweep_with_earlier_defaults_continues_its_study(cli):
+    case = EXPECTED["train"]["ulao"]
+    sweep = ["sweep", *case["arguments"][1:], "--out", "sweep"]
+    Path("earlier.toml").write_text(tomli_w.dumps({"settings": read_settings(case["output"]["run"]), "space": SPACE}))
+    started = cli.run_json(*sweep, "earlier.toml", "--trials", 1)
+    continued = cli.run_json(*sweep, "--trials", 2)
+    assert (continued["study"], continued["trials"][:1]) == (started["study"], started["trials"])
+    assert read_settings(continued["winner"]["run"])["tokens"] == "grid"
 
 
 def test_a_sweep_continues_with_a_larger_budget(cli):

@@ -1,14 +1,26 @@
 """ULAO against a direct implementation of its equations, without batching."""
 
+from pathlib import Path
+
 import numpy as np
 import open_clip
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same_loss_and_gradients, create_head_and_batch
+from helpers import (
+    FEW_STEPS,
+    assert_same_loss_and_gradients,
+    create_head_and_batch,
+    create_test_model,
+    format_set_options,
+)
 
+from czsl_cache.artifacts.run import Run
 from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.backbones.text import tower
+from czsl_cache.heads.prompts import compute_clip_logits
+from czsl_cache.heads.state import prepare_head
+from czsl_cache.training.sampler import BatchSampler
 
 DETERMINISTIC_SETTINGS = {
     "precision": "float32",
@@ -18,6 +30,7 @@ DETERMINISTIC_SETTINGS = {
     "k": 2,
     "r_k": 0.5,
     "batch_size": 6,
+    "text_interval": 1,
 }
 
 
@@ -35,10 +48,20 @@ def build_head(dataset_directory, tiny_backbone, cached_folders):
 
 def compute_attention(module, pooled, tokens):
     split = lambda x: x.unflatten(-1, (module.heads, -1)).transpose(0, 1)  # noqa: E731
+    position_logits = None if module.positions is None else 3 * module.positions[:, None]
     mixed = F.scaled_dot_product_attention(
-        split(module.query(pooled[None])), split(module.key(tokens)), split(module.value(tokens))
+        split(module.query(pooled[None])), split(module.key(tokens)), split(module.value(tokens)), position_logits
     )
     return pooled + module.out(mixed.flatten())
+
+
+def get_tokens(head, batch, kind):
+    """Return [images, tokens, width]."""
+    values = batch.features[kind]
+    tokens = values.view(len(values), -1, values.shape[-1])
+    if kind not in head.standardizers:
+        return tokens.float()
+    return (tokens - head.standardizers[kind].mean.half()).float() * head.standardizers[kind].scale
 
 
 def compute_reference(head, batch, clip, candidates=None):
@@ -62,8 +85,7 @@ def compute_reference(head, batch, clip, candidates=None):
     fused = []
     for row, (a, o) in enumerate(zip(batch.attr.tolist(), batch.obj.tolist(), strict=True)):
         v_c = batch.features["pooled"][row].float()
-        tokens = batch.features[settings.tokens][row].float()
-        tokens = tokens.view(-1, tokens.shape[-1])
+        tokens = torch.cat([get_tokens(head, batch, kind)[row] for kind in settings.token_kinds])
         v_a = compute_attention(head.attend_attr, v_c, tokens)
         v_o = compute_attention(head.attend_obj, v_c, tokens)  # (1)
         p_o = compute_logits(v_o, [[*prefix, w] for w in words["objs"]]).softmax(0)  # (2)
@@ -91,7 +113,9 @@ def compute_reference(head, batch, clip, candidates=None):
     return torch.stack(losses).mean(), margins, torch.stack(fused)
 
 
-@pytest.mark.parametrize("settings", [{}, {"tokens": "pooled", "negatives": "composition"}, {"r_k": 0, "alpha": 0.2}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"tokens": "grid"}, {"tokens": "pooled", "negatives": "composition"}, {"r_k": 0, "alpha": 0.2}]
+)
 def test_loss_and_gradients(build_head, clip, settings):
     head, batch = build_head(**settings)
     head.thresholds.copy_(torch.tensor([0.7, 0.2]))
@@ -140,11 +164,58 @@ def test_approximate_hints_are_exact_in_their_limits(build_head, hints):
     logits = []
     for form in (hints, "exact"):
         head, batch = build_head(hints=form)
-        tables = head._compute_word_tables()
         log_obj = F.one_hot(batch.obj, 3).float().log()
         images = head._embed_images(batch.features)[0]
-        logits.append(head._compute_attr_logits(images, log_obj, tables["attrs"], head._seen_prompts(tables)[2:]))
+        logits.append(head._compute_attr_logits(images, log_obj, head.encode_prompts()))
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_cycle_gives_hints_to_one_batch_of_images_and_scoring_to_all(build_head):
+    head, batch = build_head(hints="shortlist", shortlist=2, text_interval=3)
+    prompts = head.encode_prompts()
+    images = head._embed_images(batch.features)[0]
+    log_obj = F.one_hot(batch.obj, 3).float().log()
+    unhinted = compute_clip_logits(head, images, prompts["attrs"])
+    is_hinted = head._compute_attr_logits(images, log_obj, prompts, batch.attr) != unhinted
+    assert is_hinted.sum(1).tolist() == [2, 2, 0, 0, 0, 0]
+    assert is_hinted[[0, 1], batch.attr[:2]].all()
+    assert (head._compute_attr_logits(images, log_obj, prompts) != unhinted).sum(1).tolist() == [2] * 6
+
+
+def test_the_layers_tokens_are_standardised_on_train(dataset_directory, tiny_backbone, cached_folders):
+    model, dataset = create_test_model("ulao", dataset_directory, tiny_backbone, cached_folders)
+    sampler = BatchSampler(model, dataset)
+    prepare_head(model.head, sampler.iterate_in_order())
+    (batch,) = sampler.iterate_in_order()
+    assert list(model.head.standardizers) == ["layers", "spread"]
+    for kind, standardizer in model.head.standardizers.items():
+        tokens = standardizer(batch.features[kind], torch.float32)
+        assert tokens.mean(0).abs().max() < 0.05
+        assert tokens.std(0, correction=0).median().item() == pytest.approx(1, abs=0.01)
+
+
+def test_the_default_interval_depends_on_the_tokens(cached_cli, dataset_directory, tiny_backbone):
+    def get_recorded_interval(**settings):
+        options = format_set_options(FEW_STEPS | {"epochs": 1} | settings)
+        inputs = ["--head", "ulao", "--data", dataset_directory, "--backbone", tiny_backbone]
+        run = Run.read(Path(cached_cli.run_json("train", *inputs, *options)["run"]))
+        repeated = Run.read(Path(cached_cli.run_json("train", "--config", run.directory / "recipe.toml")["run"]))
+        assert repeated.record.settings == run.record.settings
+        return run.record.settings.get("text_interval", 1)
+
+    assert get_recorded_interval() == cached_cli.run_json("settings", "ulao")["text_interval"] > 1
+    assert get_recorded_interval(tokens="grid") == get_recorded_interval(text_interval=1) == 1
+
+
+def test_shifted_views_are_extracted_and_change_training(cli, dataset_directory, tiny_backbone):
+    Path("recipe.toml").write_text('head = "ulao"\nshifts = 2\n')
+    inputs = ["--data", dataset_directory, "--backbone", tiny_backbone]
+    train = ["train", "--config", "recipe.toml", *inputs, *format_set_options(FEW_STEPS)]
+    cli("extract", *inputs, "--for", "ulao")
+    assert "shift2/layers" in cli.get_refusal(*train)
+    cli("extract", *inputs, "--for", "recipe.toml")
+    runs = [Run.read(Path(cli.run_json(*train, "--set", f"shifts={count}")["run"])) for count in (0, 2)]
+    assert runs[0].record.epochs[0]["loss"] != runs[1].record.epochs[0]["loss"]
 
 
 def test_each_negative_pair_has_its_own_threshold(build_head):
@@ -175,7 +246,7 @@ def test_a_pair_with_no_seen_neighbour_has_no_contrastive_term(build_head):
     assert head.thresholds.tolist() == [0, 0]
 
 
-@pytest.mark.parametrize("score", ["log", "logsum"])
+@pytest.mark.parametrize("score", ["probability", "logsum"])
 def test_the_scoring_setting_does_not_affect_the_loss(build_head, score):
     head, batch = build_head()
     other_head, _ = build_head(score=score)

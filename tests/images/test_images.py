@@ -114,8 +114,21 @@ def test_padding_preserves_all_pixels_and_augmentation_is_seeded_by_the_key():
         for view, key in [("aug0", "a")] * 2 + [("aug1", "a"), ("aug0", "b")]
     ]
     assert views[0] == views[1] and len(set(views)) == 3
-    for view in ("crop", "pad", "aug0"):
+    for view in ("crop", "pad", "aug0", "shift1"):
         assert preprocess.render_view(Image.new("RGB", (1, 5000)), view, "").shape == (48, 48, 3)
+
+
+@pytest.mark.parametrize("view, is_flipped", [("shift1", True), ("shift2", False)])
+def test_a_shifted_view_keeps_the_whole_image_at_a_seeded_offset(view, is_flipped):
+    preprocess = Preprocess(48, (), (), "bicubic", 48)
+    pixels = np.zeros((24, 48, 3), np.uint8)
+    pixels[10:14, :4, 0] = 255
+    pixels[10:14, -4:, 2] = 255
+    views = [preprocess.render_view(Image.fromarray(pixels), view, key) for key in "aab"]
+    assert np.array_equal(views[0], views[1]) and not np.array_equal(views[0], views[2])
+    red_column, _, blue_column = views[0].sum(0).argmax(0)
+    assert abs(red_column - blue_column) >= 32
+    assert (red_column > blue_column) == is_flipped
 
 
 def assert_decodes_to(content, expected, tolerance=4):

@@ -1,6 +1,7 @@
 """Training steps, feature tables and the encoder on an accelerator: the GPU or, without one, the simulator."""
 
 import logging
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from czsl_cache.cache import reader
 from czsl_cache.cache.store import Feature, list_stores
 from czsl_cache.data.shapes import draw_image
 from czsl_cache.extraction.encoder import PixelEncoder, create_verified_encoder
+from czsl_cache.heads.state import prepare_head
 from czsl_cache.metrics.outcomes import OutcomeCollector, collect_outcomes
 from czsl_cache.runtime.device import select_device
 from czsl_cache.runtime.graphs import reject_synchronization
@@ -44,15 +46,16 @@ def create_model(cached_folders, dataset_directory, tiny_backbone, tiny_resnet):
 
 
 def run_steps(model, dataset, capture=True):
-    """Take eight steps on different batches, at a falling learning rate. Return the step and the sum of the losses."""
+    """Take eight cycles on different batches, at a falling learning rate. Return the step and the sum of the losses."""
+    sampler = BatchSampler(model, dataset)
+    prepare_head(model.head, sampler.iterate_in_order())
     train_step = TrainStep(model, capture)
     model.head.train()
     torch.manual_seed(0)
-    batches = BatchSampler(model, dataset).iterate_epoch(np.random.default_rng(0))
-    for index, batch in enumerate(batches):
+    batches = (batch for seed in count() for batch in sampler.iterate_epoch(np.random.default_rng(seed)))
+    for index in range(8):
         train_step.optimizer.scale_learning_rates(1 - index / 8)
-        train_step(batch)
-    assert train_step.step_count == 8
+        train_step(*islice(batches, model.head.settings.cycle_length))
     return train_step, train_step.loss_sum.item()
 
 
@@ -73,6 +76,21 @@ def test_captured_steps_equal_eager_steps_with_dropout_in_half_precision(name, s
     captured_step, actual = run_steps(*create_model(name, accelerator, min_steps=8, **settings))
     assert captured_step.is_captured and not eager_step.is_captured
     assert actual == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_short_last_cycle_is_eager_between_replays(accelerator, create_model, monkeypatch):
+    settings = get_deterministic_settings("ulao") | {"text_interval": 3, "min_steps": 7, "epochs": 4}
+    expected = loop.fit_model(*create_model("ulao", "cpu", **settings), 0)
+    replayed_lengths = []
+    run_cycle = step._Graph.run_cycle
+    monkeypatch.setattr(
+        step._Graph,
+        "run_cycle",
+        lambda self, batches: replayed_lengths.append(len(batches)) or run_cycle(self, batches),
+    )
+    actual = loop.fit_model(*create_model("ulao", accelerator, **settings), 0)
+    assert replayed_lengths == [3] * 4
+    assert [epoch["loss"] for epoch in actual] == pytest.approx([epoch["loss"] for epoch in expected], rel=2e-3)
 
 
 def test_each_device_captures_on_its_own_stream(accelerator, create_model):

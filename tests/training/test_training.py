@@ -28,10 +28,13 @@ from czsl_cache.training import loop
 from czsl_cache.training.step import TrainStep
 loop.CHECKPOINT_SECONDS = {interval}
 step = TrainStep.__call__
-def signal_and_step(self, batch):
-    if self.step_count == {index}:
+step_count = 0
+def signal_and_step(self, *batches):
+    global step_count
+    if step_count <= {index} < step_count + len(batches):
         os.kill(os.getpid(), {signal})
-    step(self, batch)
+    step_count += len(batches)
+    step(self, *batches)
 TrainStep.__call__ = signal_and_step
 """
 
