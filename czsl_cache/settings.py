@@ -1,5 +1,6 @@
 """Typed settings. Each head extends one of these classes."""
 
+import math
 import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Self
@@ -63,6 +64,15 @@ class TrainSettings(Settings):
     max_steps: int = Field(0, ge=0, description="Truncate each epoch to this many steps; 0 for no limit.")
     average: bool = Field(False, description="Evaluate and keep the mean of the weights over all steps so far.")
     patience: int = Field(0, ge=0, description="Stop after this many epochs with no gain on val; 0 for never.")
+
+    def get_batch_size(self, row_count: int) -> int:
+        """Return the number of images in a step, for a train split of `row_count` images."""
+        return max(2, min(self.batch_size, row_count))
+
+    def count_steps(self, row_count: int) -> int:
+        """Return the number of steps in an epoch, for a train split of `row_count` images."""
+        count = max(self.min_steps, math.ceil(row_count / self.get_batch_size(row_count)))
+        return min(count, self.max_steps or count)
 
     @property
     def cycle_length(self) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from ..backbones.spec import BackboneSpec
 from ..settings import PromptSettings, create_optional_field
 from .base import Batch, Context, Embedder, Features, Head, Input, Scorer
 from .held_prompts import PromptFeatures
@@ -20,6 +21,8 @@ from .ulao_modules import SummaryAttention, build_mixer, build_reduced_classifie
 
 TEXT_INTERVAL = 32
 """The default with `tokens=layers`. Other tokens default to the paper's 1, which a recipe of 0.2.0 does not name."""
+MIN_CYCLES_PER_EPOCH = 5
+"""The default interval is shorter where the words would otherwise get fewer updates."""
 
 
 class UlaoSettings(PromptSettings):
@@ -67,10 +70,10 @@ class UlaoSettings(PromptSettings):
 
 
 class Ulao(Head):
-    Settings = UlaoSettings
+    Settings: ClassVar[type[UlaoSettings]] = UlaoSettings
     text_use = "required"
     pooled_only = {"tokens": "pooled", "text_interval": TEXT_INTERVAL}
-    small_data_defaults = {"batch_size": 32, "min_steps": 16, "text_interval": 8}
+    small_data_defaults = {"batch_size": 32, "min_steps": 16}
     capturable = True
     scoring_settings = frozenset({"score"})
     search_space = {
@@ -89,6 +92,14 @@ class Ulao(Head):
     @classmethod
     def get_dependent_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         return {"text_interval": TEXT_INTERVAL} if values.get("tokens", "layers") == "layers" else {}
+
+    @classmethod
+    def get_defaults(cls, values: Mapping[str, Any], backbone: BackboneSpec, train_count: int | None) -> dict[str, Any]:
+        defaults = super().get_defaults(values, backbone, train_count)
+        if "text_interval" in defaults and train_count is not None:
+            step_count = cls.Settings.check(defaults | dict(values)).count_steps(train_count)
+            defaults["text_interval"] = min(TEXT_INTERVAL, math.ceil(step_count / MIN_CYCLES_PER_EPOCH))
+        return defaults
 
     @classmethod
     def inputs(cls, settings: UlaoSettings) -> dict[str, Input]:

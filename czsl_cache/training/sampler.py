@@ -44,13 +44,11 @@ class BatchSampler:
 
     @property
     def batch_size(self) -> int:
-        return max(2, min(int(self._head.settings.batch_size), len(self._rows)))
+        return int(self._head.settings.get_batch_size(len(self._rows)))
 
     @property
     def step_count(self) -> int:
-        settings = self._head.settings
-        count = max(settings.min_steps, math.ceil(len(self._rows) / self.batch_size))
-        return int(min(count, settings.max_steps or count))
+        return int(self._head.settings.count_steps(len(self._rows)))
 
     def iterate_in_order(self) -> Iterator[Batch]:
         """Yield every training image once, with its features for evaluation."""

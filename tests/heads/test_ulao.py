@@ -15,11 +15,14 @@ from helpers import (
     format_set_options,
 )
 
+import czsl_cache
 from czsl_cache.artifacts.run import Run
 from czsl_cache.backbones.registry import load_backbone
 from czsl_cache.backbones.text import tower
 from czsl_cache.heads.prompts import compute_clip_logits
 from czsl_cache.heads.state import prepare_head
+from czsl_cache.heads.ulao import Ulao
+from czsl_cache.training.requirements import resolve_settings
 from czsl_cache.training.sampler import BatchSampler
 
 DETERMINISTIC_SETTINGS = {
@@ -203,8 +206,18 @@ def test_the_default_interval_depends_on_the_tokens(cached_cli, dataset_director
         assert repeated.record.settings == run.record.settings
         return run.record.settings.get("text_interval", 1)
 
-    assert get_recorded_interval() == cached_cli.run_json("settings", "ulao")["text_interval"] > 1
+    assert get_recorded_interval(min_steps=20) == 4
     assert get_recorded_interval(tokens="grid") == get_recorded_interval(text_interval=1) == 1
+
+
+@pytest.mark.parametrize(
+    "train_count, values, expected",
+    [(None, {}, 32), (400, {}, 4), (4000, {}, 7), (4000, {"batch_size": 32}, 25), (30_000, {}, 32)],
+)
+def test_the_default_interval_leaves_about_five_word_updates_in_an_epoch(train_count, values, expected, tiny_backbone):
+    spec = load_backbone(tiny_backbone).spec
+    assert resolve_settings(Ulao, values, spec, train_count).text_interval == expected
+    assert czsl_cache.list_settings("ulao")[list(Ulao.Settings.model_fields).index("text_interval")]["default"] == 32
 
 
 def test_shifted_views_are_extracted_and_change_training(cli, dataset_directory, tiny_backbone):
