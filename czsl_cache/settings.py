@@ -84,7 +84,7 @@ class PromptSettings(TrainSettings):
     """The settings of a trained head that defines `encode_prompts`."""
 
     text_interval: int = create_optional_field(
-        1, ge=1, description="Steps that share one pass through the text tower, and one update of the words."
+        1, ge=1, description="Steps that share a pass through the text tower. `ulao` lowers its default on few images."
     )
 
     @property

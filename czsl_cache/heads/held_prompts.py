@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from ..errors import UserError
+
 PromptFeatures = dict[str, Tensor]
 """Tensors that depend on a head's weights and on no image, by name."""
 
@@ -19,17 +21,24 @@ class HeldPrompts:
         self._leaves: PromptFeatures = {}
         self._parameters: set[Tensor] | None = None
 
+    @property
+    def is_used(self) -> bool:
+        return bool(self._outputs)
+
     def get_features(self) -> PromptFeatures:
         """Return the features as leaves of the autograd graph, at which a step's backward pass ends."""
-        if not self._outputs:
+        if not self.is_used:
             with torch.enable_grad():
-                self._outputs = self._encode_prompts()
+                outputs = self._encode_prompts()
+            if not (isinstance(outputs, dict) and all(isinstance(output, Tensor) for output in outputs.values())):
+                raise UserError('`encode_prompts` must return a dictionary of tensors, such as {"attrs": attrs}.')
+            self._outputs = outputs
             self._leaves = {name: x.detach().requires_grad_(x.requires_grad) for name, x in self._outputs.items()}
         return dict(self._leaves)
 
     def get_parameters(self) -> set[Tensor]:
         """Return the parameters on which the features depend. They must not change before `propagate_gradients`."""
-        if self._parameters is None and self._outputs:
+        if self._parameters is None and self.is_used:
             self._parameters = _find_leaves(self._outputs.values())
         return self._parameters or set()
 

@@ -37,13 +37,13 @@ class UlaoSettings(PromptSettings):
     dropout: float = Field(0.15, ge=0, lt=1, description="Dropout in the attention modules and the mixer.")
     view: Literal["crop", "pad"] = Field("crop", description="The centre crop, or the entire image padded.")
     shifts: int = create_optional_field(
-        0, ge=0, description="Cached shifted views that training samples beside `view`."
+        0, ge=0, le=64, description="Cached shifted views that training samples beside `view`."
     )
     tokens: Literal["layers", "grid", "tokens", "pooled"] = Field(
         "layers", description="What attention reads. `layers` is the standardised kinds `layers` and `spread`."
     )
     bottleneck: int = create_optional_field(
-        0, ge=0, description="Not in the paper: instead of attention, reduce each token to this size. 0 for attention."
+        0, ge=0, strict=True, description="Not in the paper: reduce each token to this size. 0 for attention."
     )
     primitives: bool = Field(True, description="Whether attributes and objects have separate branches.")
     hints: Literal["auto", "exact", "objects", "shortlist"] = Field("auto", description="The form of eq. 3.")

@@ -91,6 +91,8 @@ class TrainStep:
             self.optimizer.step()
         finally:
             head.held_prompts = None
+        if self._full_cycle_count == 1 and len(batches) == self._cycle_length > 1 and not held.is_used:
+            logger.warning("`text_interval` saves no time, because `loss` does not call `get_prompt_features`.")
 
     def _run_on_capture_stream(self, batches: Sequence[Batch], stream: torch.Stream) -> None:
         """Take a warm-up cycle, or the cycle after them. Capture needs its kernels to have run on its stream."""

@@ -154,7 +154,8 @@ def test_list_and_remove(cli, extract, dataset_copy, dataset_directory, tiny_bac
     assert cli.run_json(*extract)[0]["encoded"] == 1
     assert_features_match()
     cli("cache", "remove", tiny_backbone, "--feature", "crop/layers")
-    assert list(cli.run_json("cache", "list")["backbones"][0]["features"]) == ["crop/pooled"]
+    assert list(cli.run_json("cache", "list")["backbones"][0]["features"]) == ["crop/pooled", "crop/spread"]
+    cli("cache", "remove", tiny_backbone, "--feature", "crop/spread")
     assert "Name a backbone" in cli.get_refusal("cache", "remove")
     store = cli.run_json("cache", "list")["backbones"][0]
     size = store["features"]["crop/pooled"]["bytes"] + store["weights"]["text.safetensors"]

@@ -10,7 +10,7 @@ from helpers import FAST_SETTINGS, format_set_options
 import czsl_cache
 from czsl_cache.backbones.text.tower import TextTower
 from czsl_cache.cache.store import Store
-from czsl_cache.heads.best import Best
+from czsl_cache.heads import reducers
 from czsl_cache.heads.registry import find_head
 from czsl_cache.tagging.assessment import assess_head
 from czsl_cache.training import trainer
@@ -86,7 +86,12 @@ def test_a_second_run_reuses_tables_towers_prompts_and_statistics(
 ):
     czsl_cache.extract(dataset_directory, tiny_backbone, needs="best")
     first = czsl_cache.train("best", dataset_directory, settings=FAST_SETTINGS["best"])
-    functions = (Store, "open_shard"), (TextTower, "load"), (TextTower, "encode_tokens"), (Best, "_compute_statistics")
+    functions = (
+        (Store, "open_shard"),
+        (TextTower, "load"),
+        (TextTower, "encode_tokens"),
+        (reducers, "_compute_statistics"),
+    )
     calls = [count_calls(*function) for function in functions]
     assert czsl_cache.train("best", dataset_directory, settings=FAST_SETTINGS["best"])["test"] == first["test"]
     assert not any(calls)

@@ -140,8 +140,8 @@ def test_a_seeded_run_matches_the_recorded_loss_curve(cli, head):
 
 def test_earlier_defaults_apply_only_to_resuming_an_earlier_run(cli):
     case = EXPECTED["train"]["ulao"]
-    earlier_run = Path(shutil.copytree(case["output"]["run"], "runs/toy-ulao-open-clip-local-dir-clip-000000"))
-    assert Path(cli.run_json(*case["arguments"], "--resume")["run"]) == earlier_run
+    earlier_run = Path(shutil.copytree(case["output"]["run"], "runs/toy-ulao-open_clip-local-dir-clip-000000"))
+    assert Path(cli.run_json(*case["arguments"], "--resume")["run"]).samefile(earlier_run)
     new_run = cli.run_json(*case["arguments"])["run"]
     assert read_settings(new_run)["tokens"] == "layers" != read_settings(earlier_run)["tokens"]
     assert cli.run_json(*case["arguments"], "--resume")["run"] == new_run

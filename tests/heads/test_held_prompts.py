@@ -146,3 +146,16 @@ def test_an_interval_without_encode_prompts_is_refused(train_documented_head, ca
     path = Path("prompt_head.py")
     path.write_text(path.read_text().replace("encode_prompts", "encode_words"))
     assert "PromptHead has no `encode_prompts`" in cached_cli.get_refusal(*train_documented_head)
+
+
+@pytest.mark.parametrize("result", ["attrs, objs", '{"attrs": attrs, "objs": objs, "scale": 1.0}'])
+def test_prompt_features_of_another_type_are_refused(result, train_documented_head, cached_cli):
+    path = Path("prompt_head.py")
+    path.write_text(path.read_text().replace('{"attrs": attrs, "objs": objs}', result))
+    assert "dictionary of tensors" in cached_cli.get_refusal(*train_documented_head)
+
+
+def test_a_loss_that_encodes_its_prompts_at_every_step_is_reported_once(train_documented_head, cached_cli):
+    path = Path("prompt_head.py")
+    path.write_text(path.read_text().replace("self.get_prompt_features()", "self.encode_prompts()"))
+    assert cached_cli(*train_documented_head).err.count("does not call `get_prompt_features`") == 1

@@ -321,7 +321,7 @@ def test_the_schedule_scales_each_step(cached_cli, train, monkeypatch, schedule,
     factors = []
     step = Adam.step
     monkeypatch.setattr(Adam, "step", lambda self: factors.append(float(self._factor)) or step(self))
-    cached_cli(*train, "--set", f"schedule={schedule}", "--device", "cpu")
+    cached_cli(*train, "--set", "text_interval=1", "--set", f"schedule={schedule}", "--device", "cpu")
     assert factors == pytest.approx(expected)
 
 
