@@ -164,7 +164,7 @@ def test_interrupted_extraction_resumes(
             "train", "--head", "ulao", "--data", dataset_copy, "--backbone", tiny_backbone
         )
     encoded_count = cli.run_json(*arguments)[0]["encoded"]
-    unwritten_count = 96 - 8 * (max(fsync_index - 4, 0) // 2)
+    unwritten_count = 96 - 8 * (max(fsync_index - 4, 0) // 3)  # A batch has a shard for each of three kinds.
     assert encoded_count == unwritten_count if signal_number == signal.SIGKILL else encoded_count < unwritten_count
     assert_features_match()
     cli("cache", "verify")
