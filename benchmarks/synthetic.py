@@ -68,7 +68,7 @@ def create_random_clip(model: str) -> Clip:
 def create_random_resnet() -> Timm:
     import timm
 
-    return Timm("resnet18", "resnet18.tv_in1k", timm.create_model("resnet18.tv_in1k", num_classes=0))
+    return Timm("resnet18", timm.create_model("resnet18.tv_in1k", num_classes=0))
 
 
 def create_schema(attr_count: int, obj_count: int) -> LabelSchema:

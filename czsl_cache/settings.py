@@ -3,11 +3,17 @@
 import math
 import tomllib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from .errors import UserError, create_unknown_name_error, format_items, format_parameter
+
+MAX_TOPK = 100
+LORA_LEARNING_RATE = 2e-4
+FinetuneMode = Literal["none", "lora", "last", "all"]
+Augmentation = Literal["perspective", "crop", "none"]
 
 
 class ValidatedModel(BaseModel):
@@ -42,7 +48,31 @@ class Settings(ValidatedModel):
     """The settings of every head."""
 
     precision: Literal["auto", "float32", "bfloat16"] = Field("auto", description="Of the large products.")
-    feasibility: bool = Field(False, description="Mask unlikely pairs in the open world.")
+    feasibility: bool | str = Field(
+        False,
+        union_mode="left_to_right",
+        description="Mask unlikely pairs in the open world: by the words' similarity, or by a file of scores.",
+    )
+    metric_topk: int = create_optional_field(
+        1, ge=1, le=MAX_TOPK, description="Select the epoch and report with the top K pairs counted as correct."
+    )
+
+    @classmethod
+    def check(cls, values: Mapping[str, Any], kind: str = "setting") -> Self:
+        for name in sorted(values.keys() - cls.model_fields.keys()):
+            if name in PromptSettings.model_fields:
+                owner = TrainSettings if name in TrainSettings.model_fields else PromptSettings
+                heads = "a trained head" if owner is TrainSettings else "a head that learns prompts"
+                raise UserError(f"`{name}` is a setting of {heads}, whose `Settings` derive from `{owner.__name__}`.")
+        return super().check(values, kind)
+
+    @property
+    def feasibility_file(self) -> Path | None:
+        return Path(self.feasibility) if self.feasibility and isinstance(self.feasibility, str) else None
+
+    def find_inactive(self) -> dict[str, str]:
+        """Return the settings of this module that the others leave without effect, each with the reason."""
+        return {}
 
     @property
     def trains_backbone(self) -> bool:
@@ -64,6 +94,43 @@ class TrainSettings(Settings):
     max_steps: int = Field(0, ge=0, description="Truncate each epoch to this many steps; 0 for no limit.")
     average: bool = Field(False, description="Evaluate and keep the mean of the weights over all steps so far.")
     patience: int = Field(0, ge=0, description="Stop after this many epochs with no gain on val; 0 for never.")
+    lr_warmup_steps: int = create_optional_field(
+        0, ge=0, description="The learning rates rise linearly over this many steps."
+    )
+    grad_clip_norm: float = create_optional_field(
+        0.0, ge=0, description="Scale the gradients down to this total norm; 0 for no limit."
+    )
+    accumulation_steps: int = create_optional_field(1, ge=1, description="Steps whose mean gradient makes one update.")
+    start_from: str = create_optional_field("", description="A finished run whose head provides the initial weights.")
+    finetune: FinetuneMode = create_optional_field(
+        "none", description="Also train the image tower: adapters, its last blocks, or all of it."
+    )
+    finetune_lr: float = create_optional_field(
+        2e-5, gt=0, description=f"The image tower's learning rate. With `lora`, the default is {LORA_LEARNING_RATE}."
+    )
+    finetune_blocks: int = create_optional_field(
+        0, ge=0, description="Train the last N blocks. 0 is all of them for `lora`, and one for `last`."
+    )
+    lora_rank: int = create_optional_field(8, ge=1, le=1024, description="The rank of each adapter.")
+    finetune_augmentation: Augmentation = create_optional_field(
+        "perspective", description="A random flip with a perspective and a rotation, or with a crop."
+    )
+    finetune_checkpointing: bool = create_optional_field(
+        False, description="Recompute all of the tower's activations, and not only those beyond the memory limit."
+    )
+
+    @property
+    def trains_backbone(self) -> bool:
+        return self.finetune != "none"
+
+    def find_inactive(self) -> dict[str, str]:
+        names = {
+            "none": ["finetune_blocks", "lora_rank", "finetune_augmentation", "finetune_checkpointing"],
+            "lora": [],
+            "last": ["lora_rank"],
+            "all": ["finetune_blocks", "lora_rank"],
+        }
+        return dict.fromkeys(names[self.finetune], f"`finetune` is '{self.finetune}'")
 
     def get_batch_size(self, row_count: int) -> int:
         """Return the number of images in a step, for a train split of `row_count` images."""
@@ -77,7 +144,7 @@ class TrainSettings(Settings):
     @property
     def cycle_length(self) -> int:
         """The number of steps for which the result of `Head.encode_prompts` is held."""
-        return 1
+        return self.accumulation_steps
 
 
 class PromptSettings(TrainSettings):
@@ -89,19 +156,22 @@ class PromptSettings(TrainSettings):
 
     @property
     def cycle_length(self) -> int:
-        return self.text_interval
+        return self.text_interval * self.accumulation_steps
+
+
+def _get_description(name: str) -> str | None:
+    return TrainSettings.model_fields[name].description
 
 
 class FinetuneSettings(TrainSettings):
-    """The settings of a head that can be trained together with its backbone."""
+    """The settings of a head on a convolutional network, which random crops suit. Runs record each of the others."""
 
-    finetune: Literal["none", "last", "all"] = Field("none", description="The backbone's stages to train.")
-    finetune_lr: float = Field(2e-5, gt=0, description="The backbone's learning rate.")
-    start_from: str = Field("", description="A finished run whose head provides the initial weights.")
-
-    @property
-    def trains_backbone(self) -> bool:
-        return self.finetune != "none"
+    finetune: FinetuneMode = Field("none", description=_get_description("finetune"))
+    finetune_lr: float = Field(2e-5, gt=0, description=_get_description("finetune_lr"))
+    start_from: str = Field("", description=_get_description("start_from"))
+    finetune_augmentation: Augmentation = create_optional_field(
+        "crop", description=_get_description("finetune_augmentation")
+    )
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

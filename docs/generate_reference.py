@@ -5,19 +5,18 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
 import click
 
 import czsl_cache
 from czsl_cache.cli import czsl
-from czsl_cache.heads.base import SMALL_TRAIN_SIZE
+from czsl_cache.heads.base import SMALL_TRAIN_SIZE, Head
+from czsl_cache.heads.listing import SettingDescription, describe_settings
 from czsl_cache.heads.registry import get_builtin_heads
 from czsl_cache.inference.predictor import Predictor
 
 REFERENCE_PATH = Path(__file__).with_name("reference.md")
 COMMON_OPTIONS = ("--json", "--data-dir", "--cache-dir", "--runs-dir")
-BOUND_SYMBOLS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 def format_table(header: list[str], rows: list[list[str]]) -> str:
@@ -62,20 +61,23 @@ def describe_commands() -> Iterator[str]:
         yield f"Shared options: {', '.join(shared_names)}."
 
 
+def format_settings(settings: list[SettingDescription]) -> str:
+    rows = []
+    for setting in settings:
+        default = json.dumps(setting["default"])
+        rows.append([f"`{setting['name']}`", f"`{default}`", setting["values"], setting["description"] or ""])
+    return format_table(["setting", "default", "values", "meaning"], rows)
+
+
 def describe_heads() -> Iterator[str]:
     yield "## Settings"
     yield "Change a setting with `--set KEY=VALUE`, under `[settings]` in a recipe, or with `settings={...}` in Python."
+    shared = describe_settings(Head)
+    yield "### Every trained head"
+    yield "A head's own table replaces these rows. `zeroshot` has only `precision`, `feasibility` and `metric_topk`."
+    yield format_settings(shared)
     for head_name, head in sorted(get_builtin_heads().items()):
-        rows = []
-        defaults = head.get_listed_defaults()
-        for name, field in head.Settings.model_fields.items():
-            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-            constraints = [f"`{choice}`" for choice in choices]
-            for bound in field.metadata:
-                constraints += [f"{sign} {getattr(bound, k)}" for k, sign in BOUND_SYMBOLS.items() if hasattr(bound, k)]
-            rows.append(
-                [f"`{name}`", f"`{json.dumps(defaults[name])}`", ", ".join(constraints), field.description or ""]
-            )
+        settings = [setting for setting in describe_settings(head) if setting not in shared]
         yield f"### {head_name}"
         scoring_names = "`, `".join(sorted(head.get_spec().scoring_settings))
         yield f"Default backbone: `{head.backbone}`. Scoring settings: `{scoring_names}`."
@@ -83,7 +85,7 @@ def describe_heads() -> Iterator[str]:
             yield f"Defaults for up to {SMALL_TRAIN_SIZE} training images, unless one of these is set: `{overrides}`."
         if overrides := " ".join(f"{name}={json.dumps(value)}" for name, value in head.aspect_defaults.items()):
             yield f"Defaults with a transformer other than CLIP's: `{overrides}`."
-        yield format_table(["setting", "default", "values", "meaning"], rows)
+        yield format_settings(settings)
 
 
 def describe_function(name: str, function: Callable) -> Iterator[str]:
@@ -115,6 +117,7 @@ def describe_functions() -> Iterator[str]:
             yield from describe_function(name, member)
     yield from describe_function("Predictor.predict", Predictor.predict)
     yield from describe_function("Predictor.iterate_predictions", Predictor.iterate_predictions)
+    yield from describe_function("Predictor.encode_images", Predictor.encode_images)
     yield from describe_function("Folders", czsl_cache.Folders)
     yield "### Errors"
     errors = (czsl_cache.UserError, czsl_cache.RunError)

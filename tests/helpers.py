@@ -17,6 +17,8 @@ from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from czsl_cache.artifacts.recipe import Recipe
+from czsl_cache.backbones.clip import Clip
+from czsl_cache.backbones.timm_models import Timm
 from czsl_cache.cli import czsl, run_command
 from czsl_cache.data.columns import Column
 from czsl_cache.data.dataset import UNSPLIT, Dataset
@@ -37,6 +39,11 @@ TINY_CONFIG = {
     "vision_cfg": {"image_size": 32, "layers": 2, "width": 64, "patch_size": 8, "head_width": 32},
     "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 32, "heads": 2, "layers": 2},
 }
+TIMM_NAMES = [
+    "vit_tiny_patch16_224", "vit_base_patch16_siglip_224", "vit_small_patch14_reg4_dinov2",
+    "deit_tiny_distilled_patch16_224", "eva02_tiny_patch14_224", "vit_small_patch16_dinov3", "beit_base_patch16_224",
+]  # fmt: skip
+OPEN_CLIP_CHANGES = {"standard": {}, "layer-scale": {"ls_init_value": 0.5}, "average": {"pool_type": "avg"}}
 HEADS = sorted(get_builtin_heads())
 FEW_STEPS = {"epochs": 2, "min_steps": 4, "batch_size": 16}
 
@@ -120,13 +127,30 @@ def write_catalogue(directory, source, attr_columns=("Colour", "Finish", "Tone")
     return directory / "dataset.toml"
 
 
+def create_transformer(name):
+    """Return a small random backbone of one of `TIMM_NAMES` or `OPEN_CLIP_CHANGES`."""
+    import open_clip
+
+    torch.manual_seed(0)
+    if name in TIMM_NAMES:
+        return Timm(name, timm.create_model(name, num_classes=0, depth=3, embed_dim=48, num_heads=2))
+    config = TINY_CONFIG | {"quick_gelu": False}
+    config["vision_cfg"] = config["vision_cfg"] | OPEN_CLIP_CHANGES[name]
+    network = open_clip.CLIP(**config)
+    network.visual.preprocess_cfg = vars(open_clip.transform.PreprocessCfg(size=network.visual.image_size))
+    return Clip(name, network, config)
+
+
 def save_timm(directory, output_stride=32, **config):
-    model_args = {"output_stride": output_stride}
+    return save_timm_architecture(directory, "test_resnet", {"output_stride": output_stride}, **config)
+
+
+def save_timm_architecture(directory, architecture, model_args, **config):
     overlay = {"input_size": (3, 64, 64)} | config
-    network = timm.create_model("test_resnet", pretrained_cfg_overlay=overlay, **model_args)
+    network = timm.create_model(architecture, pretrained_cfg_overlay=overlay, **model_args)
     directory.mkdir()
     save_file(network.state_dict(), directory / "model.safetensors")
-    document = {"architecture": "test_resnet", "model_args": model_args, "pretrained_cfg": network.pretrained_cfg}
+    document = {"architecture": architecture, "model_args": model_args, "pretrained_cfg": network.pretrained_cfg}
     (directory / "config.json").write_text(json.dumps(document))
     return f"timm:local-dir:{directory}"
 

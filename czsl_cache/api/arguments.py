@@ -7,8 +7,6 @@ from pathlib import Path
 from ..errors import UserError, format_parameter
 
 PathLike = str | Path
-SCORED_SPLITS = ("val", "test")
-WORLDS = ("closed", "open")
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 RESAMPLING_UNITS = ("images", "pairs")
 TOPK_RANGE = (1, 100)
@@ -41,3 +39,9 @@ def convert_path(path: PathLike | None) -> Path | None:
 def convert_names(values: PathLike | Iterable[PathLike] | None) -> list[str]:
     """Return a name or path, or several, as a list of strings."""
     return [str(values)] if isinstance(values, str | Path) else list(map(str, values or ()))
+
+
+def split_names(values: str | Iterable[str]) -> list[str]:
+    """Return the names in one or several comma-separated lists, in lower case if they are metrics."""
+    names = [name.strip() for text in convert_names(values) for name in text.split(",")]
+    return [name.lower() if "." in name else name for name in names if name]

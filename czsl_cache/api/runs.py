@@ -7,8 +7,9 @@ from ..directories import Folders
 from ..display.evaluations import format_run_evaluation
 from ..display.rendering import attach_formatter
 from ..inference.evaluation import EvaluationResult, evaluate_runs
+from ..metrics.names import SCORED_SPLITS, WORLDS
 from ..runtime.device import select_device
-from .arguments import SCORED_SPLITS, TOPK_RANGE, WORLDS, PathLike, convert_path, validate_choice, validate_integer
+from .arguments import TOPK_RANGE, PathLike, convert_path, validate_choice, validate_integer
 
 
 def evaluate(
@@ -17,7 +18,7 @@ def evaluate(
     data: PathLike | None = None,
     split: str | None = None,
     world: str = "closed",
-    topk: int = 1,
+    topk: int | None = None,
     settings: SettingValues | None = None,
     scores: PathLike | None = None,
     overwrite: bool = False,
@@ -33,7 +34,8 @@ def evaluate(
             name, and the images of the run's train and val splits are omitted.
         split: `val` or `test`. By default, `test` or, with `data`, all its images.
         world: `closed` or `open`.
-        topk: Count an image as correct if its pair is among this many highest scores, from 1 to 100.
+        topk: Count an image as correct if its pair is among this many highest scores, from 1 to 100. By default,
+            as in training.
         settings: Scoring settings that override the run's. The run is not modified.
         scores: A .npz file to export the scores to, for `czsl score`. It requires a single seed.
         overwrite: Replace a `scores` file that this call cannot reproduce.
@@ -54,7 +56,7 @@ def evaluate(
     """
     split = None if split is None else validate_choice("split", split, SCORED_SPLITS)
     world = validate_choice("world", world, WORLDS)
-    topk = validate_integer("topk", topk, *TOPK_RANGE)
+    topk = None if topk is None else validate_integer("topk", topk, *TOPK_RANGE)
     result = evaluate_runs(
         Path(run),
         folders or Folders(),

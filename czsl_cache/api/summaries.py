@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
-from ..artifacts.run import find_runs, get_recorded_head_name
+from ..artifacts.run import get_recorded_head_name
 from ..data.builtin import get_builtin_name
 from ..directories import Folders
 from ..display.comparisons import format_comparison
 from ..display.rendering import attach_formatter
 from ..display.results import format_data_check, tabulate_splits
 from ..errors import UserError, format_parameter
-from ..experiments import tables
+from ..experiments import table_formats, tables
+from ..metrics.names import SCORED_SPLITS, WORLDS
 from ..metrics.protocol import Metrics
 from ..metrics.score_file import score_file
-from ..storage.outputs import OutputFile
+from ..storage.outputs import OutputFile, replace_outputs
 from . import arguments
-from .arguments import SCORED_SPLITS, WORLDS, PathLike, validate_choice
+from .arguments import PathLike, validate_choice
 
 if TYPE_CHECKING:
     from ..data.check import DatasetCheck
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 
 
 class ReportResult(TypedDict):
-    report: str
+    report: str | None
+    figures: NotRequired[list[str]]
 
 
 def check_data(data: PathLike, *, folders: Folders | None = None) -> "DatasetCheck":
@@ -51,21 +53,22 @@ def compare(
     first: PathLike,
     second: PathLike | None = None,
     *others: PathLike,
-    split: str = "val",
-    world: str = "closed",
+    split: str | None = None,
+    world: str | None = None,
     over: str = "images",
     samples: int = 1000,
 ) -> "Comparison":
     """Compute AUC with a 95% bootstrap interval for each run, and for its paired difference from the first.
 
-    The runs are compared on the images of `split` that they all have, by content, with the same pair.
+    The runs are compared on the images of `split` that they all have, by content, with the same pair. With a
+    score file, images are matched by name, or by their order if it has no names.
 
     Args:
-        first: The directory of a run, or of several seeds.
-        second: Another such directory.
+        first: The directory of a run or of several seeds, or another method's score file.
+        second: Another such path.
         others: Any number of further ones.
-        split: `val` or `test`.
-        world: `closed` or `open`.
+        split: `val` or `test`. By default, that of a score file, or else `val`.
+        world: `closed` or `open`. By default, that of a score file, or else `closed`.
         over: The unit that is resampled: `images` or `pairs`.
         samples: The number of bootstrap samples, from 100 to 100,000.
 
@@ -79,50 +82,66 @@ def compare(
     """
     from ..experiments.compare import compare_runs
 
-    split = validate_choice("split", split, SCORED_SPLITS)
-    world = validate_choice("world", world, WORLDS)
+    split = split and validate_choice("split", split, SCORED_SPLITS)
+    world = world and validate_choice("world", world, WORLDS)
     over = validate_choice("over", over, arguments.RESAMPLING_UNITS)
     samples = arguments.validate_integer("samples", samples, *arguments.SAMPLES_RANGE)
-    directories = [Path(directory) for directory in (first, second, *others) if directory is not None]
-    return attach_formatter(compare_runs(directories, split, world, over, samples), format_comparison)
+    paths = [Path(path) for path in (first, second, *others) if path is not None]
+    return attach_formatter(compare_runs(paths, split, world, over, samples), format_comparison)
 
 
 def report(
     runs: PathLike | Sequence[PathLike],
     *,
-    out: PathLike = "report.html",
+    out: PathLike | None = None,
+    figures: PathLike | None = None,
     split: str | None = None,
-    world: str = "closed",
+    world: str | None = None,
     overwrite: bool = False,
     folders: Folders | None = None,
 ) -> ReportResult:
-    """Write a self-contained HTML page on runs and sweeps.
+    """Write a self-contained HTML page on runs, sweeps and score files, or its plots as files.
 
     Args:
-        runs: The directories of one or several runs or sweeps.
-        out: The HTML file.
-        split: `val` or `test`. By default, `test` if every run was scored on it.
-        world: `closed` or `open`.
-        overwrite: Replace an `out` that this call cannot reproduce.
+        runs: The directories of one or several runs or sweeps, and any other methods' score files.
+        out: The HTML file. By default, `report.html` or, with `figures`, none.
+        figures: A directory for each plot as SVG and PDF, with its points as CSV.
+        split: `val` or `test`. By default, that of a score file, or else `test` if every run was scored on it.
+        world: `closed` or `open`. By default, that of a score file, or else `closed`.
+        overwrite: Replace files that this call cannot reproduce.
         folders: The data, cache and runs directories. By default, `Folders()`.
 
     Returns:
-        The document of `czsl report --json`: the file's path under `report`.
+        The document of `czsl report --json`: the page's path under `report`, and any `figures`' paths.
 
     Raises:
-        UserError: An argument is invalid, a run was not scored on `split` in `world`, or `out` has other content.
-        RunError: `out` cannot be written.
+        UserError: An argument is invalid, a run was not scored on `split` in `world`, or a file has other content.
+        RunError: A file cannot be written.
     """
-    from ..experiments.report.page import render_report
+    from ..experiments.report.page import Report
 
     split = split and validate_choice("split", split, SCORED_SPLITS)
-    world = validate_choice("world", world, WORLDS)
-    directories = list(map(Path, arguments.convert_names(runs)))
-    if not directories:
+    world = world and validate_choice("world", world, WORLDS)
+    paths = list(map(Path, arguments.convert_names(runs)))
+    if not paths:
         raise UserError(f"{format_parameter('runs')} must name at least one run or sweep.")
-    page = render_report(directories, split, world, folders or Folders())
-    OutputFile(Path(out), "a report", [run.id for run in find_runs(directories)], overwrite).write(page)
-    return {"report": str(out)}
+    out = out or (None if figures else "report.html")
+    document = Report(paths, split, world)
+    source_ids = document.list_source_ids()
+
+    result: ReportResult = {"report": str(out) if out else None}
+    contents: list[tuple[OutputFile, bytes]] = []
+    if figures:
+        for name, content in document.render_figures().items():
+            contents.append((OutputFile(Path(figures) / name, "a figure", source_ids, overwrite), content))
+        result["figures"] = [str(output.path) for output, _ in contents]
+    if out:
+        page = document.render_page(folders or Folders())
+        contents.append((OutputFile(Path(out), "a report", source_ids, overwrite), page.encode()))
+    with replace_outputs([output for output, _ in contents]) as temporary_paths:
+        for temporary_path, (_, content) in zip(temporary_paths, contents, strict=True):
+            temporary_path.write_bytes(content)
+    return result
 
 
 def score(file: PathLike, *, topk: int = 1) -> Metrics:
@@ -151,29 +170,32 @@ def list_runs(
     sort: str = "-val.auc",
     world: str = "closed",
     mean: bool = False,
+    columns: str | Sequence[str] = (),
     out: PathLike | None = None,
     format: str | None = None,
     overwrite: bool = False,
     folders: Folders | None = None,
 ) -> list[tables.Row]:
-    """List the runs in or under some directories.
+    """List the runs in or under some directories, and other methods' score files.
 
     Args:
-        directories: By default, the runs directory.
+        directories: Directories and score files. By default, the runs directory.
         head: Only this head's runs.
         data: Only this data set's runs.
         backbone: Only this backbone's runs.
         where: Conditions such as `lr<1e-3` or `val.auc>30`, all of which must hold.
-        sort: A column or setting, with a leading `-` for descending order.
-        world: `closed` or `open`.
+        sort: A column or setting, with a leading `-` for descending order. `given` keeps the order of `directories`.
+        world: `closed` or `open`: that of the columns which name none, such as `val.auc`.
         mean: One row for all seeds of a recipe, with standard deviations under `sd`.
+        columns: The file's columns after each row's name: metrics such as `test.open.auc`, settings, or `seconds`.
         out: A file to write the table to.
         format: That file's format: `csv`, `markdown` or `latex`. By default, that of its suffix.
         overwrite: Replace an `out` that this call cannot reproduce.
         folders: The data, cache and runs directories. By default, `Folders()`.
 
     Returns:
-        The document of `czsl runs --json`: a row for each run, with its `settings` and metrics such as `val.auc`.
+        The document of `czsl runs --json`: a row for each run, with its `name`, its `settings`, and metrics
+        such as `val.auc` and `val.open.auc`.
 
     Raises:
         UserError: An argument is invalid, or `out` has other content.
@@ -181,8 +203,8 @@ def list_runs(
     """
     paths = [Path(directory) for directory in arguments.convert_names(directories)]
     for path in paths:
-        if not path.is_dir():
-            raise UserError(f"There is no directory {path}.")
+        if not path.exists():
+            raise UserError(f"There is no directory or score file {path}.")
     paths = paths or [(folders or Folders()).runs]
 
     conditions = arguments.convert_names(where)
@@ -192,17 +214,18 @@ def list_runs(
         conditions.append(f"data={get_builtin_name(data) or data}")
     if backbone:
         conditions.append(f"backbone={backbone}")
-    runs = find_runs(paths)
-    rows = tables.select_rows(runs, validate_choice("world", world, WORLDS), mean, conditions, sort)
+    world = validate_choice("world", world, WORLDS)
+    column_names = arguments.split_names(columns)
+    listing = tables.Listing.read(paths)
+    rows = tables.select_rows(listing, world, mean, conditions, sort, column_names)
 
     if out:
-        format_name = str(format).lower() if format else tables.SUFFIXES.get(Path(out).suffix.lower())
-        if format_name not in tables.FORMATS:
+        format_name = str(format).lower() if format else table_formats.SUFFIXES.get(Path(out).suffix.lower())
+        if format_name is None or format_name not in table_formats.FORMATS:
             raise UserError(
                 f"{format_parameter('out')} needs a .csv, .md or .tex file, or a {format_parameter('format')}."
             )
-        content = tables.format_table(rows, format_name).encode(
-            "utf-8-sig" if format_name == "csv" else "utf-8", "replace"
-        )
-        OutputFile(Path(out), "a table of runs", [run.id for run in runs], overwrite).write(content)
+        text = table_formats.format_table(rows, format_name, column_names, world)
+        content = text.encode("utf-8-sig" if format_name == "csv" else "utf-8", "replace")
+        OutputFile(Path(out), "a table of runs", listing.list_source_ids(), overwrite).write(content)
     return rows

@@ -3,28 +3,23 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
 
 from ..artifacts.recipe import Recipe
 from ..artifacts.records import SettingValues, SweepResult, TrainResult
 from ..directories import Folders
 from ..display.rendering import attach_formatter
 from ..display.results import format_sweep, format_training, track_trials
-from ..errors import UserError
+from ..errors import UserError, format_parameter
 from ..experiments.reproduce import Reproduction, reproduce_recipes
 from ..heads import Head
+from ..heads.listing import SettingDescription, describe_settings
 from ..heads.registry import find_head, resolve_head_name
 from ..runtime.device import select_device
+from ..training.loop import Callback
 from ..training.resumption import open_earlier_recipe
 from ..training.selection import open_cached_dataset
 from ..training.trainer import TrainOptions, train_recipe
 from .arguments import PathLike, convert_names, convert_path, validate_integer
-
-
-class SettingDescription(TypedDict):
-    name: str
-    default: object
-    description: str | None
 
 
 def _name_inputs(
@@ -44,10 +39,14 @@ def train(
     settings: SettingValues | None = None,
     seeds: Sequence[int] | None = None,
     out: PathLike | None = None,
+    name: str | None = None,
+    topk: int | None = None,
     resume: bool = False,
     test: bool = True,
     refit: bool = False,
     tensorboard: bool = False,
+    on_step: Callback | None = None,
+    on_epoch: Callback | None = None,
     device: str | None = None,
     folders: Folders | None = None,
 ) -> TrainResult:
@@ -61,10 +60,15 @@ def train(
         settings: Values that override the head's defaults and the recipe's settings.
         seeds: The seeds to train. By default, 0.
         out: The run's directory. By default, a new one in the runs directory.
+        name: What tables and figures call the run. With `resume`, it renames a finished run.
+        topk: Select the epoch and report with this many top pairs counted as correct: the setting `metric_topk`.
         resume: Continue the run that the same arguments started.
         test: Whether to score the test split.
         refit: Afterwards train again on every labelled image, for prediction.
         tensorboard: Log each epoch for TensorBoard.
+        on_step: Called after each step with a dict of `seed`, `epoch`, `step`, `lr`, `loss` and each `loss/TERM`.
+        on_epoch: Called after each epoch with a dict of `seed`, `epoch`, `seconds`, the mean losses, and each
+            `val/METRIC`.
         device: A torch device such as `cpu` or `cuda:1`. By default, the fastest available.
         folders: The data, cache and runs directories. By default, `Folders()`.
 
@@ -77,8 +81,13 @@ def train(
         RunError: Training diverged, or the run cannot be written.
     """
     folders = folders or Folders()
-    options = TrainOptions(resume, test, refit, tensorboard)
-    recipe = Recipe.read(convert_path(config), settings, seeds=seeds, **_name_inputs(head, data, backbone))
+    for parameter, callback in {"on_step": on_step, "on_epoch": on_epoch}.items():
+        if not (callback is None or callable(callback)):
+            raise UserError(f"{format_parameter(parameter)} must be a function; got {callback!r}.")
+    options = TrainOptions(resume, test, refit, tensorboard, on_step=on_step, on_epoch=on_epoch)
+    if topk is not None:
+        settings = {**(settings or {}), "metric_topk": topk}
+    recipe = Recipe.read(convert_path(config), settings, name=name, seeds=seeds, **_name_inputs(head, data, backbone))
     torch_device = select_device(device)
     out = convert_path(out)
     earlier = open_earlier_recipe(recipe, folders, torch_device, out) if resume else None
@@ -94,6 +103,7 @@ def sweep(
     config: PathLike | None = None,
     settings: SettingValues | None = None,
     space: SettingValues | None = None,
+    keep: str | None = None,
     trials: int | None = None,
     minutes: float | None = None,
     seeds: Sequence[int] | None = None,
@@ -116,6 +126,7 @@ def sweep(
         config: A sweep in TOML, the FILE of `czsl sweep`. The other arguments override its entries.
         settings: Values that are fixed in every trial.
         space: For each varied setting, a list of values or a dict of `low`, `high` and `log`. By default, the head's.
+        keep: `all` makes every point of a grid a tested run. By default, `best`.
         trials: The study's total number of trials. By default, 20, or every point of a grid.
         minutes: Start no trial after this duration. It removes the default limit on `trials`.
         seeds: The seeds of each trial. By default, 0.
@@ -131,7 +142,7 @@ def sweep(
 
     Returns:
         The document of `czsl sweep --json`: all `trials`, the `best` trial, the path of its `recipe`, and its
-        training result under `winner`.
+        training result under `winner`. With `keep="all"`, `runs` has every point's result.
 
     Raises:
         UserError: An argument or the space is invalid, features are not cached, or `out` has conflicting files.
@@ -143,7 +154,7 @@ def sweep(
     workers = None if workers is None else validate_integer("workers", workers, 1)
     storage = storage or os.environ.get("CZSL_STORAGE") or None
     entries = {"space": space, "trials": trials, "minutes": minutes, "seeds": seeds, "folds": folds, "storage": storage}
-    plan = Sweep.read(convert_path(config), settings, **entries, **_name_inputs(head, data, None))
+    plan = Sweep.read(convert_path(config), settings, keep=keep, **entries, **_name_inputs(head, data, None))
     plan = plan.with_backbones(convert_names(backbone))
     with track_trials() as show_trials:
         result = run_sweep(plan, folders or Folders(), device, convert_path(out), workers, test, show_trials, overwrite)
@@ -194,12 +205,10 @@ def list_settings(head: str | type[Head]) -> list[SettingDescription]:
         head: A built-in head's name, `FILE.py:CLASS`, or a subclass of `Head`.
 
     Returns:
-        Each setting's `name`, `default` and `description`. `czsl settings --json` prints the defaults by name.
+        Each setting's `name`, `default`, allowed `values` and `description`, and whether it is a `scoring` setting.
+        `czsl settings --json` prints the defaults by name.
 
     Raises:
         UserError: The head is unknown.
     """
-    head_class = find_head(head) if isinstance(head, str) else head
-    fields = head_class.Settings.model_fields.items()
-    defaults = head_class.get_listed_defaults()
-    return [{"name": name, "default": defaults[name], "description": field.description} for name, field in fields]
+    return describe_settings(find_head(head) if isinstance(head, str) else head)

@@ -12,7 +12,7 @@ import xxhash
 from ..backbones.base import Backbone
 from ..backbones.restoring import restore_backbone
 from ..backbones.text import TextEncoder
-from ..backbones.timm_models import TUNED_WEIGHTS_FILE
+from ..backbones.tuning import TUNED_WEIGHTS_FILE
 from ..cache.cached_dataset import CachedDataset, format_extraction_hint, list_dataset_stores
 from ..cache.memo import Memo, Tensors
 from ..cache.store import DERIVED_DIRECTORY, IMPORTED_FEATURE, Store, find_store
@@ -74,6 +74,8 @@ def _compute_head_id(head_class: type[Head], settings: Settings) -> str:
     """A built-in head's memos depend on no setting but its inputs, so the trials of a sweep share them."""
     # The name of a user's module contains the digest of its files.
     parts = [head_class.__module__, head_class.__qualname__, head_class.inputs(settings), settings.trains_backbone]
+    if settings.trains_backbone:  # The features are then computed in this precision.
+        parts.append(settings.precision)
     if head_class not in get_builtin_heads().values():
         parts.append(settings.model_dump_json())
     return compute_short_digest(parts, 32)

@@ -8,17 +8,21 @@ from typing import Any, Self
 
 import tomli_w
 
+from ..data.feasibility import FeasibilityTable
 from ..data.readers.table import read_text
 from ..errors import UserError
 from ..heads import Head
 from ..heads.plugins.loading import HeadCode, parse_head_file
 from ..heads.registry import DEFAULT_HEAD, find_head
-from ..settings import ValidatedModel
+from ..settings import Settings, ValidatedModel
 from ..storage.atomic import write_file
 from .records import SettingValues
+from .run import FEASIBILITY_FILE, RECIPE_FILE
 
 
 class Recipe(ValidatedModel):
+    name: str | None = None
+    """What tables and figures call the run."""
     head: str = DEFAULT_HEAD
     head_digest: str | None = None
     """The identity of a user's head, in a recipe that names a stored copy of it."""
@@ -48,7 +52,10 @@ class Recipe(ValidatedModel):
             values["head"] = _locate_stored_head(str(values.get("head")), values["head_digest"], path)
         top_level = {key: values.pop(key) for key in list(values) if key not in cls.model_fields}
         recipe = cls.check(values | {key: value for key, value in overrides.items() if value is not None}, "entry")
-        return recipe.with_settings(top_level | recipe.settings | dict(settings or {}))
+        file_settings = top_level | recipe.settings
+        if path and isinstance(table_name := file_settings.get("feasibility"), str):
+            file_settings["feasibility"] = _locate_stored_table(table_name, path)
+        return recipe.with_settings(file_settings | dict(settings or {}))
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         return self.model_copy(update={"settings": self.settings | dict(settings)})
@@ -67,6 +74,19 @@ class Recipe(ValidatedModel):
             )
         return code
 
+    @cached_property
+    def _feasibility_tables(self) -> dict[Path, FeasibilityTable]:
+        return {}
+
+    def load_feasibility(self, settings: Settings) -> FeasibilityTable | None:
+        """Return any table that `settings` name. It is read once, and later copies of the recipe keep it."""
+        path = settings.feasibility_file
+        if path is None:
+            return None
+        if path not in self._feasibility_tables:
+            self._feasibility_tables[path] = FeasibilityTable.read(path)
+        return self._feasibility_tables[path]
+
     @property
     def head_identity(self) -> str:
         return self.head_code.identity if self.head_code else self.head.lower()
@@ -81,7 +101,7 @@ class Recipe(ValidatedModel):
             code.write_files(head_path)
             # The absolute path serves a recipe that is copied elsewhere.
             values = {"head": f"{head_path.absolute()}:{code.class_name}", "head_digest": code.identity}
-        values |= self.model_dump(include={"data", "backbone", "store", "seeds", "settings"}, exclude_none=True)
+        values |= self.model_dump(include={"name", "data", "backbone", "store", "seeds", "settings"}, exclude_none=True)
         write_file(path, tomli_w.dumps(values))
 
 
@@ -93,3 +113,10 @@ def _locate_stored_head(name: str, digest: object, recipe_path: Path) -> str:
         if path.is_file() and HeadCode.read(path, class_name).identity == digest:
             return f"{path}:{class_name}"
     return name
+
+
+def _locate_stored_table(name: str, recipe_path: Path) -> str:
+    """A run's recipe names its own copy of the feasibility table, which is beside it even if the run was moved."""
+    path = recipe_path.with_name(FEASIBILITY_FILE)
+    is_stored = Path(name).is_absolute() and Path(name).name == FEASIBILITY_FILE and recipe_path.name == RECIPE_FILE
+    return str(path) if is_stored and path.exists() else name

@@ -20,6 +20,8 @@ WorldMetrics = dict[str, Metrics]
 class EpochRecord(TypedDict):
     epoch: int
     loss: float
+    terms: NotRequired[dict[str, float]]
+    """The named terms whose sum is `loss`, if the head returns any."""
     val: Metrics
     """In the closed world. If it has `tags`, the mean score of the label columns, that selects the epoch."""
     seconds: float
@@ -35,6 +37,13 @@ class DatasetRecord(TypedDict):
     """It is absent if an earlier release made the split, which the labels alone then may not give."""
 
 
+class FeasibilityResult(TypedDict):
+    threshold: float | None
+    """The open world omits the unseen pairs whose feasibility is below it. It is None if all pairs are seen."""
+    kept: float
+    """The percentage of the unseen pairs that remain."""
+
+
 class Measurements(TypedDict):
     """The part of a result that is averaged over seeds."""
 
@@ -44,6 +53,7 @@ class Measurements(TypedDict):
     test: WorldMetrics | None
     tags: NotRequired[dict[str, "TagMetrics | None"]]
     """What prediction delivers on `val` and `test`. A benchmark's result omits it."""
+    feasibility: NotRequired[FeasibilityResult]
 
 
 class TrainResult(Measurements):
@@ -56,6 +66,8 @@ class TrainResult(Measurements):
     backbone: str
     seed: int | list[int]
     score: str
+    topk: NotRequired[int]
+    """An image is correct if its pair is among this many highest scores. It is omitted if 1."""
     split_policy: NotRequired[SplitOrigin]
     leaked_images: NotRequired[dict[str, int]]
     """By relation, the number of val and test images that the metrics omit."""
@@ -75,6 +87,12 @@ class TrialRecord(TypedDict):
     training_seconds: NotRequired[float]
 
 
+class KeptRun(TrainResult):
+    trial: int
+    settings: SettingValues
+    """The trial's point of the grid."""
+
+
 class SweepResult(TypedDict):
     """The document of `sweep.json`, without its format version."""
 
@@ -86,6 +104,8 @@ class SweepResult(TypedDict):
     baseline: float | None
     best: TrialRecord
     winner: TrainResult
+    runs: NotRequired[list[KeptRun]]
+    """With `keep = "all"`, each complete trial's run."""
     trials: list[TrialRecord]
 
 
@@ -118,6 +138,14 @@ class RunRecord:
     precision: str = ""
     heads_digest: str = ""
     """Identifies the source of the built-in heads when the run started."""
+    name: str | None = None
+    """What tables and figures call the run."""
+    given_settings: list[str] | None = None
+    """The names of the settings that the user chose, if they are known. The others are defaults."""
+    omitted_settings: SettingValues = field(default_factory=dict)
+    """The optional settings at their defaults, which `settings` and the digests omit."""
+    base_backbone: str | None = None
+    """The name of the backbone that the run fine-tuned. `cache` describes the result."""
     result: TrainResult | None = None
 
 

@@ -17,7 +17,7 @@ from ..errors import DamagedFileError, UserError, format_items, format_parameter
 from ..metrics.outcomes import Outcomes
 from ..storage.arrays import read_arrays, write_arrays
 from ..storage.documents import compute_short_digest, read_json, write_json
-from .records import Calibration, DatasetRecord, RunRecord, TrainResult
+from .records import Calibration, DatasetRecord, RunRecord, SettingValues, TrainResult
 
 FORMAT = 3
 RECORD_FILE = "run.json"
@@ -28,6 +28,7 @@ REFIT_FILE = "refit.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 RECIPE_FILE = "recipe.toml"
 HEAD_FILE = "head.py"
+FEASIBILITY_FILE = "feasibility.csv"
 TAG_MODEL_FILE = "tags.npz"
 TAG_OUTCOMES_FILE = "tag-outcomes.npz"
 TENSORBOARD_DIRECTORY = "tensorboard"
@@ -65,6 +66,20 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return self.record.result is not None
+
+    @property
+    def settings(self) -> SettingValues:
+        """Every setting that is known."""
+        return self.record.settings | self.record.omitted_settings
+
+    @property
+    def topk(self) -> int:
+        return int(self.record.settings.get("metric_topk", 1))
+
+    @property
+    def backbone_name(self) -> str:
+        """The backbone on which training started."""
+        return self.record.base_backbone or self.record.cache["name"]
 
     @property
     def recipe_digests(self) -> tuple[tuple[str, str], ...]:

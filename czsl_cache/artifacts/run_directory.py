@@ -11,12 +11,12 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from ..backbones.timm_models import TUNED_WEIGHTS_FILE
+from ..backbones.tuning import TUNED_WEIGHTS_FILE
 from ..cache.cached_dataset import CachedDataset
 from ..errors import UserError, format_parameter
 from ..heads.plugins.loading import get_imports_directory
 from ..heads.registry import compute_heads_digest
-from ..settings import FinetuneSettings, Settings
+from ..settings import Settings, TrainSettings
 from ..storage.atomic import copy_file
 from ..storage.documents import compute_short_digest
 from ..storage.locks import create_lock
@@ -24,6 +24,7 @@ from .recipe import Recipe
 from .records import DatasetRecord, RunRecord
 from .run import (
     CHECKPOINT_FILE,
+    FEASIBILITY_FILE,
     HEAD_FILE,
     LABELS_FILE,
     OUTCOMES_FILE,
@@ -41,7 +42,7 @@ from .run import (
 
 _VERSIONED_PACKAGES = ("czsl-cache", "torch", "numpy", "open_clip_torch", "timm")
 _LOCK_FILE = ".lock"
-_RUN_FILES = (LABELS_FILE, RECIPE_FILE, HEAD_FILE, OUTCOMES_FILE, TAG_MODEL_FILE, TAG_OUTCOMES_FILE)
+_RUN_FILES = (LABELS_FILE, RECIPE_FILE, HEAD_FILE, FEASIBILITY_FILE, OUTCOMES_FILE, TAG_MODEL_FILE, TAG_OUTCOMES_FILE)
 _WEIGHT_PATTERNS = (TUNED_WEIGHTS_FILE, WEIGHTS_FILE, REFIT_FILE, "*-pairs.safetensors")
 
 
@@ -116,7 +117,10 @@ def define_run(recipe: Recipe, settings: Settings, cached: CachedDataset) -> dic
         "labels": compute_labels_digest(cached),
         "cache": cached.store.id,
     }
-    if isinstance(settings, FinetuneSettings) and settings.start_from:  # The setting is only a path.
+    if table := recipe.load_feasibility(settings):  # Its content counts, and its path does not.
+        definition["settings"] = settings.model_dump() | {"feasibility": "file"}
+        definition["feasibility"] = table.digest
+    if isinstance(settings, TrainSettings) and settings.start_from:  # The setting is only a path.
         definition["start_from"] = load_finished_runs(Path(settings.start_from))[0].id
     return definition
 
@@ -155,15 +159,19 @@ def open_run(
         check_definition(run, definition, settings)
         if not resume:
             raise UserError(f"{directory} contains a run. Pass {format_parameter('resume', True)}, or another {out}.")
+        if recipe.name not in (None, run.record.name):
+            run.record.name = recipe.name
+            run.save()
         return run
     if any(not path.name.startswith(".") for path in directory.iterdir()):
         raise UserError(f"{directory} is not empty. Pass a new directory as {out}.")
     dataset = cached.dataset
     roots = list(map(str, cached.dataset.roots))
+    recorded_settings = settings.model_dump()
     record = RunRecord(
         head=get_recorded_head_name(recipe.head),
         seed=seed,
-        settings=settings.model_dump(),
+        settings=recorded_settings,
         definition={part: compute_short_digest(value) for part, value in definition.items()},
         data=DatasetRecord(
             name=dataset.name, source=dataset.source, roots=roots, attrs=dataset.attrs, objs=dataset.objs
@@ -172,6 +180,10 @@ def open_run(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         versions={"python": platform.python_version()} | {name: version(name) for name in _VERSIONED_PACKAGES},
         heads_digest=compute_heads_digest(),
+        name=recipe.name,
+        given_settings=sorted(recipe.settings),
+        omitted_settings={name: value for name, value in settings if name not in recorded_settings},
+        base_backbone=cached.store.name if settings.trains_backbone else None,
     )
     if dataset.split_origin:
         record.data["split_policy"] = dataset.split_origin
@@ -197,6 +209,10 @@ def save_inputs(run: Run, recipe: Recipe, settings: Settings, cached: CachedData
     """Store what the run needs to be repeated, and to predict on another machine."""
     run.save_labels(cached.dataset, cached.keys)
     resolved = create_resolved_recipe(recipe, settings, cached, [run.record.seed])
+    if table := recipe.load_feasibility(settings):
+        table_path = run.directory.absolute() / FEASIBILITY_FILE
+        table.write(table_path)
+        resolved = resolved.with_settings({"feasibility": str(table_path)})
     resolved.write(run.directory / RECIPE_FILE, run.directory / HEAD_FILE)
     if (cached.store.directory / TUNED_WEIGHTS_FILE).exists():
         copy_file(cached.store.directory / TUNED_WEIGHTS_FILE, run.directory / TUNED_WEIGHTS_FILE)

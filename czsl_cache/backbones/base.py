@@ -23,6 +23,7 @@ from .text import TextEncoder
 from .token_features import TokenLayout
 from .tower import ImageTower, find_token_layout, is_resizable, resize_network
 from .transforms import Preprocess
+from .tuning import Tuning
 
 MAX_INPUT_SIZE = 1024
 
@@ -37,6 +38,8 @@ class Backbone(ABC):
     """The tokens of a vision transformer."""
     is_resized = False
     """Whether the input size differs from the library's, so that its transform does not apply."""
+    tuning: Tuning | None = None
+    """Of a fine-tuned backbone, whose weights include it."""
 
     @abstractmethod
     def get_weights(self) -> Mapping[str, Tensor]:
@@ -67,7 +70,7 @@ class Backbone(ABC):
     @cached_property
     def identity(self) -> dict[str, Any]:
         """Everything that determines the features, except device and precision."""
-        weights = compute_tensors_digest(self.get_weights())
+        weights = self.tuning.digest if self.tuning else compute_tensors_digest(self.get_weights())
         parts = {"weights": weights, "architecture": self.architecture, "preprocess": self.preprocess.to_identity()}
         return json.loads(json.dumps(parts))
 

@@ -63,11 +63,14 @@ class FrozenLayerNorm(nn.Module):
 def compute_attention(qkv: Tensor, head_count: int) -> Tensor:
     """Return unmasked self-attention over concatenated queries, keys and values [sequences, tokens, 3 × width]."""
     query, key, value = qkv.unflatten(-1, (3, head_count, -1)).permute(2, 0, 3, 1, 4)
-    if qkv.is_cpu and qkv.dtype == torch.bfloat16:  # Explicit products take half the fused kernel's time.
-        attended = (query * query.shape[-1] ** -0.5 @ key.mT).softmax(-1) @ value
-    else:
-        attended = nn.functional.scaled_dot_product_attention(query, key, value)
-    return attended.transpose(1, 2).flatten(2)
+    return attend_heads(query, key, value).transpose(1, 2).flatten(2)
+
+
+def attend_heads(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
+    """Return the result of `scaled_dot_product_attention` without a mask or dropout."""
+    if query.is_cpu and query.dtype == torch.bfloat16:  # Explicit products take half the fused kernel's time.
+        return (query * (scale or query.shape[-1] ** -0.5) @ key.mT).softmax(-1) @ value
+    return nn.functional.scaled_dot_product_attention(query, key, value, scale=scale)
 
 
 class Block(nn.Module):

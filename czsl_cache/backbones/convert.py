@@ -1,13 +1,11 @@
-"""Conversions of an image tower: for inference, and for training adapters."""
+"""Converting an image tower for inference."""
 
 import copy
-import math
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from ..runtime.device import autocast
 from .blocks import FrozenLinear
@@ -29,20 +27,6 @@ class _WithoutAutocast(nn.Module):
             return self.module(x)
 
 
-class _LowRankUpdate(nn.Module):
-    """Adds `up` × `down` to a weight. `up` starts at zero, so that the weight starts unchanged."""
-
-    def __init__(self, weight: Tensor, rank: int) -> None:
-        super().__init__()
-        output_size, input_size = weight.shape
-        bound = 1 / math.sqrt(input_size)
-        self.down = nn.Parameter(weight.new_empty(rank, input_size).uniform_(-bound, bound))
-        self.up = nn.Parameter(weight.new_zeros(output_size, rank))
-
-    def forward(self, weight: Tensor) -> Tensor:
-        return weight + self.up @ self.down
-
-
 def optimize_for_inference(tower: ImageTower, device: torch.device, dtype: torch.dtype) -> ImageTower:
     """Return a frozen copy of `tower` on `device`, whose large products are in `dtype`."""
     if tower.layout is None:
@@ -53,28 +37,8 @@ def optimize_for_inference(tower: ImageTower, device: torch.device, dtype: torch
         network = copy_modules(tower.network)
         _freeze_linear_layers(get_blocks(network), device, dtype)
         network = copy_modules(network, device)
-    _keep_stem_in_float32(network)
+    keep_stem_in_float32(network)
     return ImageTower(network, tower.layout, copy_modules(tower.head, device), dtype)
-
-
-def apply_lora(tower: ImageTower, rank: int, block_count: int) -> None:
-    """Add a trainable low-rank update to each weight matrix in the last `block_count` blocks of a transformer."""
-    blocks = list(get_blocks(tower.network).children())
-    for block in blocks[-block_count:]:
-        for module in list(block.modules()):
-            # open_clip's attention holds its input projection as a parameter, and not as a layer.
-            name = "weight" if isinstance(module, nn.Linear) else "in_proj_weight"
-            weight = getattr(module, name, None)
-            if weight is not None:
-                parametrize.register_parametrization(module, name, _LowRankUpdate(weight, rank))
-
-
-def merge_lora(tower: ImageTower) -> None:
-    """Add each update of `apply_lora` to its weight, which restores the library's modules and parameter names."""
-    for module in list(tower.network.modules()):
-        if parametrize.is_parametrized(module):
-            for name in list(module.parametrizations):
-                parametrize.remove_parametrizations(module, name)
 
 
 def _freeze_linear_layers(blocks: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -83,7 +47,7 @@ def _freeze_linear_layers(blocks: nn.Module, device: torch.device, dtype: torch.
             blocks.set_submodule(name, FrozenLinear(layer.weight, layer.bias, device, dtype))
 
 
-def _keep_stem_in_float32(network: nn.Module) -> None:
+def keep_stem_in_float32(network: nn.Module) -> None:
     """Exempt the first convolution from autocast: rounding it would cause most of half precision's error."""
     for name, module in network.named_modules():
         if isinstance(module, nn.Conv2d):

@@ -10,10 +10,12 @@ import re
 from pathlib import Path
 from types import ModuleType
 
-from ..errors import create_unknown_name_error
+from ..errors import UserError, create_unknown_name_error
 from ..storage.paths import make_paths_absolute
+from ..storage.tensors import compute_tensors_digest
 from .base import Backbone
-from .timm_models import TUNED_WEIGHTS_FILE, load_tuned_backbone, read_tuned_name
+from .timm_models import create_uninitialized
+from .tuning import TUNED_WEIGHTS_FILE, Tuning, merge_update, read_tuned_name
 
 _SIZE_SUFFIX = re.compile(r"(.+)@(\d{1,6})", re.ASCII)
 
@@ -52,6 +54,8 @@ def load_backbone(name: str) -> Backbone:
     """
     if (Path(name) / TUNED_WEIGHTS_FILE).is_file():
         return load_tuned_backbone(Path(name) / TUNED_WEIGHTS_FILE)
+    if seed_paths := sorted(Path(name).glob(f"seed-*/{TUNED_WEIGHTS_FILE}")):
+        raise UserError(f"Each seed in {name} has its own backbone. Name one, such as {seed_paths[0].parent}.")
     name = canonicalize_name(name)
     families = _import_families()
     names = get_short_names()
@@ -66,4 +70,21 @@ def load_backbone(name: str) -> Backbone:
             "backbone", name, [*names, "open_clip:MODEL/TAG", "timm:NAME", "a fine-tuned run"]
         )
     backbone: Backbone = families[prefix].load(name, model_name)
+    return backbone
+
+
+def load_tuned_backbone(path: Path) -> Backbone:
+    """Return the pretrained backbone that a file of `Tuning` names, with the file's updates merged into it."""
+    tuning = Tuning.read(path)
+    if tuning.base_identity is None:
+        backbone: Backbone = create_uninitialized(tuning.base)
+    else:
+        backbone = load_backbone(tuning.base)
+        if compute_tensors_digest(backbone.get_weights()) != tuning.base_identity["weights"]:
+            raise UserError(f"{tuning.base} now has other weights than those that {path.parent} was fine-tuned from.")
+        backbone.restore_identity(tuning.base_identity)
+    for update in tuning.updates:
+        merge_update(backbone.create_tower().network, update)
+    backbone.name = tuning.name
+    backbone.tuning = tuning
     return backbone

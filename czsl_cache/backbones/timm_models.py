@@ -1,6 +1,5 @@
-"""Networks from timm, pretrained or fine-tuned in a run."""
+"""Networks from timm."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +7,6 @@ from PIL import Image
 from torch import Tensor
 
 from ..images.views import ResizeMode
-from ..storage.tensors import compute_tensors_digest, read_tensor_metadata, read_tensors, write_tensors
 from .base import Backbone, refuse_unsupported, report_load_errors
 from .spec import BackboneSpec
 from .tower import ImageTower
@@ -19,7 +17,6 @@ NAMES = {
     "resnet18": "resnet18.tv_in1k",  # timm's untagged `resnet18` has other weights than the papers used.
     "dinov2-b14": "vit_base_patch14_dinov2.lvd142m",
 }
-TUNED_WEIGHTS_FILE = "backbone.safetensors"
 _RESIZE_MODES: dict[str, ResizeMode] = {"center": "shortest", "border": "longest", "squash": "squash"}
 
 
@@ -29,32 +26,24 @@ def load(name: str, model_name: str) -> "Timm":
     with report_load_errors(name):
         network = timm.create_model(model_name, pretrained=True, num_classes=0)
     with refuse_unsupported(name):
-        return Timm(name, model_name, network)
+        return Timm(name, network)
 
 
-def read_tuned_name(path: Path) -> str:
-    return str(read_tensor_metadata(path)["name"])
-
-
-def load_tuned_backbone(path: Path) -> "Timm":
+def create_uninitialized(model_name: str) -> "Timm":
+    """Return an architecture with random weights, which the caller replaces."""
     import timm
 
-    state, metadata = read_tensors(path)
-    with report_load_errors(str(path)):
-        network = timm.create_model(metadata["spec"], pretrained=False, num_classes=0)
-        network.load_state_dict(state)
-    return Timm(metadata["name"], metadata["spec"], network, is_tuned=True)
+    with report_load_errors(model_name):
+        return Timm(model_name, timm.create_model(model_name, pretrained=False, num_classes=0))
 
 
 class Timm(Backbone):
-    def __init__(self, name: str, model_name: str, network: Any, is_tuned: bool = False) -> None:
+    def __init__(self, name: str, network: Any) -> None:
         from timm.data.config import resolve_model_data_config
 
         self.name = name
-        self.model_name = model_name
         self.network = network.eval().requires_grad_(False)
         self.architecture = network.pretrained_cfg["architecture"]
-        self._is_tuned = is_tuned
         self._data_config = resolve_model_data_config(network)
         self.preprocess = _create_preprocess(self._data_config)
         sample = self.create_tower()(torch.zeros(1, 3, *self.preprocess.shape))
@@ -76,15 +65,6 @@ class Timm(Backbone):
 
         inputs: Tensor = create_transform(**self._data_config)(image)
         return inputs
-
-    def save_companions(self, store_directory: Path) -> None:
-        if self._is_tuned and not (store_directory / TUNED_WEIGHTS_FILE).exists():
-            self.save_weights(store_directory / TUNED_WEIGHTS_FILE)
-
-    def save_weights(self, path: Path) -> None:
-        """Write the file that `load_tuned_backbone` reads."""
-        weights = self.get_weights()
-        write_tensors(path, weights, {"spec": self.model_name, "name": f"tuned-{compute_tensors_digest(weights)[:8]}"})
 
 
 def _create_preprocess(data_config: dict[str, Any]) -> Preprocess:

@@ -53,12 +53,13 @@ class ImageTower(nn.Module):
         return features | self.layout.summarize_output(tokens, grid, kinds) | {"pooled": pooled}
 
     def get_network(self, grid: tuple[int, int]) -> Any:
-        """Return the transformer for a `grid` of patches. All grids share the blocks, but not the positions."""
+        """Return the transformer for a `grid` of patches. All grids share every weight but the positions."""
         assert self.layout is not None
         if grid == self.layout.grid:
             return self.network
         if grid not in self._resized_networks:
-            network = copy_modules(self.network, shared=get_blocks(self.network))
+            shared = [*self.network.parameters(), *self.network.buffers(), get_blocks(self.network)]
+            network = _copy_except(self.network, {id(part): part for part in shared})
             resize_network(network, self.layout, grid)
             self._resized_networks[grid] = network
         return self._resized_networks[grid]
@@ -114,21 +115,18 @@ def get_blocks(transformer: nn.Module) -> nn.Module:
     return transformer.get_submodule("blocks" if is_timm_network(transformer) else "transformer.resblocks")
 
 
-def copy_modules[Module: nn.Module](
-    network: Module, device: torch.device | None = None, shared: nn.Module | None = None
-) -> Module:
-    """Return a frozen copy of the module tree, in which the submodule `shared` is not copied.
-
-    With `device`, the copy is on it. It shares the memory of every tensor that does not move, and each
-    `FrozenLinear`, whose packed weights cannot be copied.
-    """
+def copy_modules[Module: nn.Module](network: Module, device: torch.device | None = None) -> Module:
+    """Return a frozen copy of the module tree, on `device` if given. It shares each tensor that does not move."""
     copies: dict[int, Any] = {id(buffer): buffer.to(device) for buffer in network.buffers()}
     for parameter in network.parameters():
         copies[id(parameter)] = nn.Parameter(parameter.to(device), requires_grad=False)
-    copies |= {id(layer): layer for layer in network.modules() if isinstance(layer, FrozenLinear)}
-    if shared is not None:
-        copies[id(shared)] = shared
-    return copy.deepcopy(network, copies)
+    return _copy_except(network, copies)
+
+
+def _copy_except[Module: nn.Module](network: Module, substitutes: dict[int, Any]) -> Module:
+    """Return a deep copy with `substitutes`, by `id`. It shares each `FrozenLinear`, which cannot be copied."""
+    layers = {id(layer): layer for layer in network.modules() if isinstance(layer, FrozenLinear)}
+    return copy.deepcopy(network, substitutes | layers)
 
 
 def find_token_layout(network: Any, shape: tuple[int, int]) -> TokenLayout | None:

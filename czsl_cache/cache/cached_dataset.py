@@ -11,7 +11,7 @@ import torch
 
 from ..backbones.text import SiglipTextTower, TextEncoder
 from ..backbones.text.tower import TEXT_TOWER_FILE, TextTower
-from ..backbones.timm_models import TUNED_WEIGHTS_FILE
+from ..backbones.tuning import TUNED_WEIGHTS_FILE
 from ..data.dataset import Dataset
 from ..directories import Folders
 from ..errors import NotCachedError, format_call

@@ -72,6 +72,8 @@ class Store:
         """Return the store of the features that `backbone` computes, and save the weights that training needs in it."""
         store = cls.create(cache, backbone.name, backbone.identity, backbone.spec)
         backbone.save_companions(store.directory)
+        if backbone.tuning:
+            backbone.tuning.write_once(store.directory)
         return store
 
     @classmethod

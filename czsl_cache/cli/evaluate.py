@@ -9,7 +9,7 @@ import czsl_cache
 
 from ..display.evaluations import format_run_evaluation
 from ..display.rendering import Table
-from ..display.results import METRIC_TITLES, format_metric_cells
+from ..display.results import format_metric_cells, format_metric_titles
 from . import options
 from .output import print_result
 
@@ -18,8 +18,8 @@ from .output import print_result
 @click.argument("run", type=options.DIRECTORY)
 @click.option("--data", help="Score this data set instead of the run's own, without the images that it was fitted on.")
 @options.split(help="The split to score.  [default: test, or all images of --data]")
-@options.world
-@options.topk
+@options.world(default="closed", help="The candidate pairs.")
+@options.topk(help="Count the top K pairs as correct.  [default: as in training]")
 @options.settings(help="Override a scoring setting, without training. Repeatable.")
 @click.option("--scores", type=options.FILE, help="Also export the scores to this .npz file, for `czsl score`.")
 @options.overwrite
@@ -37,9 +37,9 @@ def evaluate_run(as_json: bool, **arguments: Any) -> None:
 
 @click.command("score")
 @click.argument("file", type=options.FILE)
-@options.topk
+@options.topk(default=1, help="Count the top K pairs as correct.")
 @options.json
 def evaluate_scores(file: Path, topk: int, as_json: bool) -> None:
     """Print the metrics of any method's scores, from a .npz file."""
     metrics = czsl_cache.score(file, topk=topk)
-    print_result(metrics, as_json, Table(list(METRIC_TITLES.values()), [format_metric_cells(metrics)]))
+    print_result(metrics, as_json, Table(format_metric_titles(topk), [format_metric_cells(metrics)]))

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from ..api.arguments import SCORED_SPLITS, TOPK_RANGE, WORLDS
+from ..api.arguments import TOPK_RANGE
 from ..directories import Folders
+from ..metrics.names import SCORED_SPLITS, WORLDS
 
 FILE = click.Path(path_type=Path, dir_okay=False)
 DIRECTORY = click.Path(path_type=Path, file_okay=False)
@@ -35,10 +36,10 @@ data = click.option("--data", help=DATA_HELP)
 backbone = click.option("--backbone", help="The backbone whose cached features to use.")
 head = click.option("--head", help="best (the default), ulao, scd, csp, zeroshot, or FILE.py:CLASS.")
 trust_code = click.option("--trust-code", is_flag=True, help="Execute the head's code that is stored in the run.")
-topk = click.option("--topk", type=click.IntRange(*TOPK_RANGE), default=1, help="Count the top K pairs as correct.")
-world = click.option("--world", type=click.Choice(WORLDS, False), default="closed", help="The candidate pairs.")
 # The help texts and defaults of these options differ between commands.
 split = functools.partial(click.option, "--split", type=click.Choice(SCORED_SPLITS, False))
+world = functools.partial(click.option, "--world", type=click.Choice(WORLDS, False))
+topk = functools.partial(click.option, "--topk", type=click.IntRange(*TOPK_RANGE))
 seeds = functools.partial(click.option, "--seeds", callback=_parse_seeds, metavar="0,1,2")
 settings = functools.partial(
     click.option, "--set", "settings", multiple=True, callback=_parse_settings, metavar="KEY=VALUE"

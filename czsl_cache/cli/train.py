@@ -1,5 +1,6 @@
 """`czsl extract`, `czsl train` and `czsl settings`."""
 
+import json
 from typing import Any
 
 import click
@@ -37,6 +38,8 @@ def extract_features(as_json: bool, **arguments: Any) -> None:
 @click.option("--seed", type=click.IntRange(0, 2**32), help="The random seed.  [default: 0]")
 @options.seeds(help="Train each seed, and report the mean.")
 @click.option("--out", type=options.DIRECTORY, help="The run's directory.  [default: a new one in --runs-dir]")
+@click.option("--name", help="What tables and figures call the run.")
+@options.topk(help="Select the epoch and report with the top K pairs counted as correct.  [default: 1]")
 @click.option("--resume", is_flag=True, help="Continue the run that the same command started.")
 @click.option("--no-test", is_flag=True, help="Do not score the test split.")
 @click.option("--refit", is_flag=True, help="Afterwards train again on every labelled image, for `predict`.")
@@ -58,8 +61,13 @@ def train_head(seed: int | None, seeds: list[int] | None, no_test: bool, as_json
 @click.argument("head")
 @options.json
 def list_settings(head: str, as_json: bool) -> None:
-    """List a head's settings with their defaults."""
+    """List a head's settings with their defaults and allowed values."""
     settings = czsl_cache.list_settings(head)
-    rows = [[setting["name"], setting["default"], setting["description"]] for setting in settings]
+    rows = []
+    for setting in settings:
+        default = json.dumps(setting["default"], default=str)
+        scoring = "yes" if setting["scoring"] else ""
+        rows.append([setting["name"], default, setting["values"], scoring, setting["description"]])
     defaults = {setting["name"]: setting["default"] for setting in settings}
-    print_result(defaults, as_json, Table(["setting", "default", "meaning"], rows))
+    footnote = "A scoring setting changes without training: czsl eval RUN --set KEY=VALUE"
+    print_result(defaults, as_json, Table(["setting", "default", "values", "scoring", "meaning"], rows), footnote)

@@ -90,12 +90,16 @@ class LabelSchema:
         return self.attrs[attr], self.objs[obj]
 
     def check_limits(self, source: str) -> None:
-        """Raise `UserError`, naming `source`, if there are over `MAX_WORDS` words or `MAX_PAIRS` pairs."""
-        if max(len(self.attrs), len(self.objs)) > MAX_WORDS or self.size > MAX_PAIRS:
-            raise UserError(
-                f"{source} has {len(self.attrs):,} attributes and {len(self.objs):,} objects. The limits are "
-                f"{MAX_WORDS:,} of each and {MAX_PAIRS:,} pairs. Check that neither column holds identifiers."
-            )
+        check_word_counts(len(self.attrs), len(self.objs), source)
+
+
+def check_word_counts(attr_count: int, obj_count: int, source: str) -> None:
+    """Raise `UserError`, naming `source`, if there are over `MAX_WORDS` words or `MAX_PAIRS` pairs."""
+    if max(attr_count, obj_count) > MAX_WORDS or attr_count * obj_count > MAX_PAIRS:
+        raise UserError(
+            f"{source} has {attr_count:,} attributes and {obj_count:,} objects. The limits are "
+            f"{MAX_WORDS:,} of each and {MAX_PAIRS:,} pairs. Check that neither column holds identifiers."
+        )
 
 
 @dataclass(frozen=True)

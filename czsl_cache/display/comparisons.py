@@ -23,6 +23,8 @@ def format_comparison(result: Comparison) -> Iterator[Block]:
         estimate = format_metric(interval.get("accuracy", interval["auc"]))
         rows.append([name, estimate, f"{format_metric(interval['low'])} to {format_metric(interval['high'])}"])
     title = "AUC" if result["metric"] == "auc" else "pair accuracy"
+    if result["topk"] > 1:
+        title = f"top-{result['topk']} {title}"
     yield Table([f"{result['split']}, {result['world']} world", title, f"95% interval over {result['over']}"], rows)
     if shared := result.get("shared"):
         yield (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import format_items
 from .rendering import Block
-from .results import format_evaluation, format_tags
+from .results import format_evaluation, format_tags, has_compositional_split
 
 if TYPE_CHECKING:
     from ..evaluation.new_data import NewDataReport
@@ -18,8 +18,11 @@ if TYPE_CHECKING:
 def format_run_evaluation(result: EvaluationResult) -> Iterator[Block]:
     title = result["data"]["name"] if "data" in result else result["split"]
     sds = {title: result["sd"].get("tags")} if "sd" in result else None
-    yield from format_tags({title: result.get("tags")}, sds)
-    yield from format_evaluation(result)
+    tags = format_tags({title: result.get("tags")}, sds)
+    if tags and has_compositional_split(result.get("split_policy"), result["auc"]):
+        yield from [*format_evaluation(result), "", *tags]
+    else:
+        yield from [*tags, *format_evaluation(result)]
     if "data" in result:
         yield from _format_new_data(result["data"])
 

@@ -11,13 +11,12 @@ from .datasets import tabulate_value_counts
 from .rendering import Block, Table, render_terminal_table
 
 if TYPE_CHECKING:
-    from ..artifacts.records import SweepResult, TrainResult, TrialRecord
+    from ..artifacts.records import KeptRun, SweepResult, TrainResult, TrialRecord
     from ..data.check import DatasetCheck
     from ..inference.evaluation import EvaluationResult
     from ..tagging.metrics import TagMetrics
 
 METRIC_TITLES = {"seen": "seen", "unseen": "unseen", "hm": "HM", "auc": "AUC", "attr": "attr", "obj": "obj"}
-_METRIC_HEADER = ("split", "world", *METRIC_TITLES.values())
 _MIN_LIVE_ROWS = 5
 _RESERVED_TERMINAL_LINES = 6
 """The lines that the live table of trials does not use for its rows."""
@@ -30,6 +29,15 @@ def format_metric(value: float | None, sd: float | None = None) -> str:
     if sd is None:
         return f"{value:.1f}"
     return f"{value:.1f} ± {sd:.1f}"
+
+
+def format_metric_titles(topk: int = 1) -> list[str]:
+    return [title if topk == 1 else f"{title}@{topk}" for title in METRIC_TITLES.values()]
+
+
+def has_compositional_split(split_policy: str | None, auc: float | None) -> bool:
+    """Return whether the field's metrics lead a result. Otherwise it is a catalogue's, and its tags do."""
+    return split_policy != "random" and auc is not None
 
 
 def format_metric_cells(values: Mapping[str, Any], sds: Mapping[str, Any] | None = None) -> list[str]:
@@ -87,7 +95,7 @@ def format_tags(splits: Mapping[str, TagMetrics | None], sds: Mapping[str, Any] 
 
 
 def format_training(result: TrainResult) -> list[Block]:
-    """Return any tables of tags, a table with a row for each split and world, and a line on the run."""
+    """Return a table with a row for each split and world, any tables of tags, and a line on the run."""
     sds: Mapping[str, Any] = result.get("sd", {})
     rows = [
         [split, world, *format_metric_cells(values, sds.get(split, {}).get(world))]
@@ -99,14 +107,32 @@ def format_training(result: TrainResult) -> list[Block]:
         summary += f", {policy} split"
     if leak_count := sum(result.get("leaked_images", {}).values()):
         summary += f" without {format_count(leak_count, 'leaked image')}"
-    return [*format_tags(result.get("tags", {}), sds.get("tags")), Table(_METRIC_HEADER, rows), summary]
+    metrics: list[Block] = [Table(["split", "world", *format_metric_titles(result.get("topk", 1))], rows)]
+    metrics += _format_feasibility(result)
+    tags = format_tags(result.get("tags", {}), sds.get("tags"))
+    if tags and has_compositional_split(policy, result["val"]["closed"]["auc"]):
+        return [*metrics, "", *tags, summary]
+    return [*tags, *metrics, summary]
+
+
+def _format_feasibility(result: TrainResult | EvaluationResult) -> Iterator[str]:
+    feasibility = result.get("feasibility")
+    if feasibility and feasibility["threshold"] is not None:
+        yield (
+            f"Feasibility threshold, chosen on val: {feasibility['threshold']:.4g}. "
+            f"The open world keeps {feasibility['kept']:.1f}% of the unseen pairs."
+        )
 
 
 def format_evaluation(result: EvaluationResult) -> list[Block]:
     row = [result["split"], result["world"], *format_metric_cells(result, result.get("sd"))]
     fitted = result["fitted"]
     accuracies = f"seen {format_metric(fitted['seen'])}, unseen {format_metric(fitted['unseen'])}"
-    return [Table(_METRIC_HEADER, [row]), f"At the bias fitted on val ({fitted['bias']:.2f}): {accuracies}"]
+    return [
+        Table(["split", "world", *format_metric_titles(result["topk"])], [row]),
+        f"At the bias fitted on val ({fitted['bias']:.2f}): {accuracies}",
+        *_format_feasibility(result),
+    ]
 
 
 def _get_trial_sort_key(trial: TrialRecord) -> tuple[bool, bool, float]:
@@ -155,7 +181,23 @@ def format_sweep(result: SweepResult) -> list[Block]:
     if result["baseline"] is not None:
         summary += f", against {format_metric(result['baseline'])} for the unmodified recipe"
     summary += f".\nIts recipe is {result['recipe']}\n"
+    if "runs" in result:
+        return [tabulate_trials(result["trials"]), summary, _tabulate_kept_runs(result["runs"])]
     return [tabulate_trials(result["trials"]), summary, *format_training(result["winner"])]
+
+
+def _tabulate_kept_runs(runs: Sequence[KeptRun]) -> Table:
+    """Return each run's closed-world metrics on test or, if it was not scored, on val."""
+    rows = []
+    for run in runs:
+        split = "test" if run["test"] else "val"
+        means = run["test"] or run["val"]
+        sds: Mapping[str, Any] = run.get("sd", {})
+        cells = format_metric_cells(means["closed"], sds.get(split, {}).get("closed"))
+        rows.append([run["run"], *run["settings"].values(), split, *cells])
+    topks = {run.get("topk", 1) for run in runs}  # If they differ, `metric_topk` has a column.
+    titles = format_metric_titles(topks.pop() if len(topks) == 1 else 1)
+    return Table(["run", *runs[0]["settings"], "split", *titles], rows)
 
 
 def tabulate_splits(check: DatasetCheck) -> Table:

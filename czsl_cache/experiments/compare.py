@@ -1,21 +1,21 @@
 """Bootstrap intervals for AUC, and for the differences between runs on the images that they share."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from ..artifacts.run import Run, load_finished_runs
 from ..data.dataset import SPLITS
-from ..data.splits.groups import hash_pairs
 from ..errors import UserError, format_parameter
 from ..metrics.bootstrap import Interval, MetricName, bootstrap_metric, compute_interval, compute_metric
 from ..metrics.protocol import Margins
+from ..text import normalize_label
+from .sources import ScoredSplit, load_sources
 
-_ImageId = tuple[bytes, int, int]
-"""The content key, the hash of the pair's names, and the number of the copy."""
+_ImageId = tuple[Hashable, Hashable, int]
+"""What identifies the image, what identifies its pair, and the number of the copy."""
 
 
 class RunInterval(Interval):
@@ -37,6 +37,7 @@ class SharedImages(TypedDict):
 class Comparison(TypedDict):
     split: str
     world: str
+    topk: int
     over: str
     samples: int
     metric: MetricName
@@ -49,25 +50,58 @@ class Comparison(TypedDict):
     """Present unless the runs have the same images, pairs and seen pairs."""
 
 
-def _index_labelled_images(run: Run, split: str) -> dict[_ImageId, int]:
-    """Return each image's index in the run's outcomes."""
-    dataset, keys = run.labels
-    rows = dataset.get_rows(SPLITS.index(split))
-    pair_hashes = hash_pairs(dataset, dataset.pair[rows])
-    copy_counts: Counter[tuple[bytes, int]] = Counter()
-    indices = {}
-    for index, (key, pair_hash) in enumerate(zip(keys[rows].tolist(), pair_hashes.tolist(), strict=True)):
-        copy_counts[key, pair_hash] += 1
-        copy_number = copy_counts[key, pair_hash]
-        indices[key, pair_hash, copy_number] = index
-    return indices
+def _identify_images(sources: Sequence[ScoredSplit], split: str) -> list[Sequence[Hashable]] | None:
+    """Return each source's content keys or, with a score file, its names; None if a score file has none."""
+    identities: list[Sequence[Hashable]] = []
+    are_all_runs = all(scored.run for scored in sources)
+    for scored in sources:
+        if scored.run and are_all_runs:
+            dataset, keys = scored.run.labels
+            identities.append(keys[dataset.get_rows(SPLITS.index(split))].tolist())
+        elif scored.images is None:
+            return None
+        else:
+            identities.append(scored.images)
+    return identities
+
+
+def _identify_pairs(scored: ScoredSplit, has_words: bool) -> list[Hashable]:
+    """Return each image's attribute and object, by name or else by index."""
+    attrs, objs = (indices.tolist() for indices in scored.schema.encoding.decode(scored.outcomes.truth))
+    if has_words:
+        attr_keys = list(map(normalize_label, scored.schema.attrs))
+        obj_keys = list(map(normalize_label, scored.schema.objs))
+        return [(attr_keys[attr], obj_keys[obj]) for attr, obj in zip(attrs, objs, strict=True)]
+    return list(zip(attrs, objs, strict=True))
+
+
+def _index_labelled_images(sources: Sequence[ScoredSplit], split: str) -> list[dict[_ImageId, int]]:
+    """Return each image's index in each source's outcomes. Unnamed images are paired by their order in each pair."""
+    has_words = all(scored.file.has_words for scored in sources if scored.file)
+    identities = _identify_images(sources, split)
+    all_indices = []
+    for source_index, scored in enumerate(sources):
+        pairs = _identify_pairs(scored, has_words)
+        images = identities[source_index] if identities else [None] * len(pairs)
+        copy_counts: Counter[Hashable] = Counter()
+        indices: dict[_ImageId, int] = {}
+        for index, (image, pair) in enumerate(zip(images, pairs, strict=True)):
+            copy_counts[image, pair] += 1
+            indices[image, pair, copy_counts[image, pair]] = index
+        all_indices.append(indices)
+    if identities is None and any(indices.keys() != all_indices[0].keys() for indices in all_indices):
+        raise UserError(
+            f"{', '.join(str(scored.path) for scored in sources)} cannot be paired: their {split} images have other "
+            "pairs. Name the images and the words in each score file's arrays `images`, `attrs` and `objs`."
+        )
+    return all_indices
 
 
 def _list_shared_images(indices: Sequence[dict[_ImageId, int]]) -> list[_ImageId]:
     return [image for image in indices[0] if all(image in other for other in indices)]
 
 
-def _collect_keys(images: Iterable[_ImageId]) -> set[bytes]:
+def _collect_keys(images: Iterable[_ImageId]) -> set[Hashable]:
     return {key for key, _, _ in images}
 
 
@@ -90,20 +124,24 @@ def _describe_shared_images(
     )
 
 
-def compare_runs(directories: Sequence[Path], split: str, world: str, over: str, samples: int) -> Comparison:
-    """Return the interval of each directory's mean AUC over its seeds, and of its difference from the first's.
+def compare_runs(paths: Sequence[Path], split: str | None, world: str | None, over: str, samples: int) -> Comparison:
+    """Return the interval of each path's mean AUC over its seeds, and of its difference from the first's.
 
     Only the images that every run scored with the same pair count. Where AUC is undefined, as under the `random`
     split policy, the accuracy of the top pair replaces it.
     """
-    groups = [load_finished_runs(directory) for directory in directories]
-    outcomes = [[run.load_outcomes(split, world) for run in runs] for runs in groups]
-    indices = [_index_labelled_images(runs[0], split) for runs in groups]  # The seeds of a recipe share their labels.
+    split, world, topk, groups = load_sources(paths, split, world, prefers_test=False)
+    outcomes = [[scored.outcomes for scored in seeds] for seeds in groups]
+    indices = _index_labelled_images([seeds[0] for seeds in groups], split)  # A recipe's seeds share their labels.
     images = _list_shared_images(indices)
     if not images:
         raise UserError(
-            f"{', '.join(map(str, directories))} cannot be paired: they share no {split} image with the same pair. "
-            f"Evaluate each on the same new images instead, with {format_parameter('data')}."
+            f"{', '.join(map(str, paths))} cannot be paired: they share no {split} image with the same pair. "
+            + (
+                "A score file's `images` must have the names that the data set's labels use."
+                if any(seeds[0].file for seeds in groups)
+                else f"Evaluate each on the same new images instead, with {format_parameter('data')}."
+            )
         )
 
     margins = []
@@ -124,10 +162,10 @@ def compare_runs(directories: Sequence[Path], split: str, world: str, over: str,
 
     def create_interval(index: int, estimate: float, run_draws: np.ndarray) -> RunInterval:
         interval = compute_interval(estimate, run_draws, metric)
-        return {"run": str(directories[index]), "seeds": len(groups[index]), **interval}
+        return {"run": str(paths[index]), "seeds": len(groups[index]), **interval}
 
     intervals = [create_interval(index, estimate, draws[:, index]) for index, estimate in enumerate(estimates)]
-    result = Comparison(split=split, world=world, over=over, samples=samples, metric=metric, runs=intervals)
+    result = Comparison(split=split, world=world, topk=topk, over=over, samples=samples, metric=metric, runs=intervals)
     if len(groups) == 2:
         result["difference"] = compute_interval(estimates[1] - estimates[0], draws[:, 1] - draws[:, 0], metric)
     elif len(groups) > 2:

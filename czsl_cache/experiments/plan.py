@@ -62,8 +62,9 @@ class SweepPlan:
             for name, dataset in datasets.items()
         }
         changes = [*self.space.baselines, *self.space.list_extremes()]
-        if any(self.resolve_settings(change).trains_backbone for change in changes):
-            raise UserError("A sweep trains from the cache. Fine-tune once, then sweep on that run's features.")
+        for settings in map(self.resolve_settings, changes):  # Every fault is reported before the first trial.
+            if table := sweep.load_feasibility(settings):
+                table.get_scores(cached.dataset.vocabulary)
         if sweep.folds == 1:
             raise UserError(f"{format_parameter('folds')} must be 2 or more.")
 
@@ -110,7 +111,7 @@ class SweepPlan:
         backbone, values = self.split_change(change)
         store = self.datasets[backbone].store
         settings = resolve_settings(self.head_class, self.sweep.settings | values, store.spec)
-        return self.head_class.find_inactive_settings(settings, store.spec.has_text_tower)
+        return self.head_class.collect_inactive_settings(settings, store.spec.has_text_tower)
 
     def _get_size_defaults(self, cached: CachedDataset) -> SettingValues:
         """Return the defaults that the data set's size selects. They hold in every trial, even if it varies one."""

@@ -28,6 +28,8 @@ class Range(ValidatedModel):
 class Sweep(Recipe):
     space: dict[str, list[Any] | SettingValues] = {}
     mode: Literal["search", "grid"] = "search"
+    keep: Literal["best", "all"] = "best"
+    """The trials that become tested runs. `all` implies a grid."""
     trials: int | None = Field(None, ge=1)
     minutes: float | None = Field(None, gt=0)
     folds: int = Field(0, ge=0)
@@ -50,6 +52,13 @@ class Sweep(Recipe):
             update["backbones"] = names
         update["store"] = self.store if names == [self.backbone] else None
         return self.model_copy(update=update)
+
+    def with_required_finetuning(self) -> Self:
+        """If every choice of the `finetune` axis trains the backbone, so does the recipe, which then needs no cache."""
+        choices = self.space.get("finetune")
+        if isinstance(choices, list) and choices and "none" not in choices and "finetune" not in self.settings:
+            return self.with_settings({"finetune": choices[0]})
+        return self
 
     def get_space(self, default: Mapping[str, Any]) -> dict[str, Any]:
         """Return `space` or, without one, the axes of the head's `default` space that `settings` leave open."""
@@ -106,7 +115,10 @@ class Space:
             other_axes = {name: axis for name, axis in self.definition.items() if name != BACKBONE_AXIS}
             self.definition = {BACKBONE_AXIS: list(backbones)} | other_axes
             self.baselines = [{BACKBONE_AXIS: name} for name in backbones]
-        self.is_grid = sweep.mode == "grid"
+        self.is_grid = sweep.mode == "grid" or sweep.keep == "all"
+        is_search = "mode" in sweep.model_fields_set and sweep.mode == "search"
+        if sweep.keep == "all" and (is_search or sweep.prune):
+            raise UserError('`keep = "all"` scores every point on test, so it needs a grid without `prune`.')
         self.axes = _parse_axes(self.definition, self.is_grid)
 
         # An axis is kept if some value of another axis gives it an effect.

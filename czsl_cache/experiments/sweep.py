@@ -1,10 +1,11 @@
-"""Sweeps: trials on val or on folds, then the best trial as a run."""
+"""Sweeps: trials on val or on folds, then the best trial, or every one, as a run."""
 
 import multiprocessing
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import optuna
@@ -12,12 +13,22 @@ import torch
 from optuna.pruners import MedianPruner, NopPruner
 from optuna.trial import FrozenTrial, TrialState
 
-from ..artifacts.records import EpochRecord, SweepResult, TrialRecord
-from ..artifacts.run import SWEEP_FORMAT, find_runs
+from ..artifacts.recipe import Recipe
+from ..artifacts.records import (
+    EpochRecord,
+    KeptRun,
+    SettingValues,
+    SweepResult,
+    TrainResult,
+    TrialRecord,
+    ensure_seed_summary,
+)
+from ..artifacts.run import SWEEP_FORMAT, Run, find_runs
 from ..artifacts.run_directory import define_run, list_changed_parts
 from ..cache.cached_dataset import CachedDataset
 from ..directories import Folders
 from ..errors import RunError
+from ..metrics.protocol import get_objective
 from ..runtime.device import get_free_bytes, is_discrete_gpu, select_device
 from ..storage.documents import compute_short_digest, write_json
 from ..storage.locks import create_lock
@@ -37,7 +48,7 @@ TrialCallback = Callable[[list[TrialRecord]], None]
 class SweepRunner:
     """One process's share of a sweep. Each backbone's features are loaded once, for all its trials."""
 
-    def __init__(self, plan: SweepPlan, directory: Path, overwrite: bool) -> None:
+    def __init__(self, plan: SweepPlan, directory: Path, overwrite: bool, test: bool = True) -> None:
         sweep = plan.sweep
         self.plan = plan
         self.directory = directory
@@ -47,6 +58,7 @@ class SweepRunner:
         }
 
         self._overwrite = overwrite
+        self._test = test
         studies = StudyStorage.open_existing(self.directory, sweep.storage, sweep.heartbeat)
         study_names = studies.list_names() if studies else []
         self.name = next(filter(plan.is_study, study_names), f"{plan.title}-{plan.digest}")
@@ -70,41 +82,24 @@ class SweepRunner:
     def list_trials(self) -> list[TrialRecord]:
         return list(map(self._describe_trial, get_latest_trials(self._study)))
 
-    def train_best_trial(self, test: bool) -> SweepResult:
-        """Write the best trial's recipe. One of the workers makes it a run, and scores test."""
+    def finish_sweep(self) -> SweepResult:
+        """Write the best trial's recipe and the record. One of the workers makes each kept trial a run."""
         trials = self.list_trials()
         complete = [trial for trial in trials if trial["state"] == "complete"]
         if not complete:
             raise RunError(f"No trial finished. The first failure: {trials[0]['error'] if trials else 'none started'}")
         best = max(complete, key=lambda trial: trial["value"] or 0)
-        backbone = self.plan.split_change(best["settings"]).backbone
-        settings = self.plan.resolve_settings(best["settings"])
-        recipe = self.plan.create_recipe(backbone, settings)
+        recipe = self._create_recipe(best["settings"])
         recipe_file, record_file = self._create_output_files(self._studies)
         output_lock = create_lock(self.directory / ".output.lock")  # Workers can share the directory.
         with output_lock, recipe_file.replace() as temporary_path:
             recipe.write(temporary_path, self.directory / f"head-{recipe.head_identity}.py")
 
-        def train_run(trial: optuna.Trial, job_index: int) -> float:
-            out = self.directory / f"trial-{best['trial']}-{compute_short_digest(recipe.settings)[:6]}"
-            definition = define_run(recipe, settings, self.plan.datasets[backbone])
-            if any(list_changed_parts(run, definition) for run in find_runs([out])):
-                # An earlier study in this directory had other labels, features or code. Its run is kept.
-                out = out.with_name(f"{out.name}-{compute_short_digest(definition)[:6]}")
-            trained = self._evaluators[backbone].get_trained_weights(settings)
-            options = TrainOptions(resume=True, test=test, trained=trained)
-            trial.set_user_attr(
-                "result", train_recipe(recipe, self.plan.datasets[backbone], self.directory, out, options)
-            )
-            return 0.0
-
-        study = self._studies.open_study(f"{self.name}/winner-{best['trial']}" + ("" if test else "-without-test"))
-        failure_count = sum(trial.state == TrialState.FAIL for trial in get_latest_trials(study))  # Retried once more.
-        self._studies.run_pending_trials(study, failure_count + 1, train_run)
-        attributes = get_latest_trials(study)[-1].user_attrs
-        if "result" not in attributes:
-            raise RunError(f"The best trial could not be trained: {attributes.get('error', 'its worker died')}")
+        kept_trials = complete if self.plan.sweep.keep == "all" else [best]
+        results = {trial["trial"]: self._get_run_result(trial) for trial in kept_trials}
         metric = "tag accuracy" if trains_on_columns(self.plan.head_class, self.plan.cached.dataset) else "AUC"
+        if metric == "AUC" and "topk" in results[best["trial"]]:
+            metric = f"top-{results[best['trial']]['topk']} AUC"
         result = SweepResult(
             sweep=str(self.directory),
             study=self.name,
@@ -113,12 +108,59 @@ class SweepRunner:
             recipe=str(recipe_file.path),
             baseline=None if self.plan.space.is_grid else trials[0]["value"],
             best=best,
-            winner=attributes["result"],
+            winner=results[best["trial"]],
             trials=trials,
         )
+        if self.plan.sweep.keep == "all":
+            result["runs"] = [
+                cast(KeptRun, {"trial": trial["trial"], "settings": trial["settings"], **results[trial["trial"]]})
+                for trial in kept_trials
+            ]
         with output_lock, record_file.replace() as temporary_path:
             write_json(temporary_path, {"format": SWEEP_FORMAT, **result})
         return result
+
+    def _create_recipe(self, change: SettingValues) -> Recipe:
+        return self.plan.create_recipe(self.plan.split_change(change).backbone, self.plan.resolve_settings(change))
+
+    def _get_run_result(self, trial: TrialRecord) -> TrainResult:
+        """Return the result of a trial's run, which one of the workers trains if it does not exist."""
+
+        def train_run(attempt: optuna.Trial, job_index: int) -> float:
+            attempt.set_user_attr("result", self._train_run(trial["trial"], trial["settings"]))
+            return 0.0
+
+        attempts = {attempt.user_attrs["job"]: attempt for attempt in get_latest_trials(self._study)}
+        attributes = attempts[trial["trial"]].user_attrs
+        if "result" not in attributes or (self._test and not attributes["result"]["test"]):
+            suffix = "" if self._test else "-without-test"
+            study = self._studies.open_study(f"{self.name}/winner-{trial['trial']}{suffix}")
+            failure_count = sum(attempt.state == TrialState.FAIL for attempt in get_latest_trials(study))
+            self._studies.run_pending_trials(study, failure_count + 1, train_run)  # A failure is retried once more.
+            attributes = get_latest_trials(study)[-1].user_attrs
+        if "result" not in attributes:
+            reason = attributes.get("error", "its worker died")
+            raise RunError(f"The run of trial {trial['trial']} could not be trained: {reason}")
+        return cast(TrainResult, attributes["result"])
+
+    def _train_run(self, job_index: int, change: SettingValues) -> TrainResult:
+        """Train or resume a trial's run, with the weights of its evaluation if those were kept."""
+        backbone = self.plan.split_change(change).backbone
+        cached = self.plan.datasets[backbone]
+        settings = self.plan.resolve_settings(change)
+        recipe = self.plan.create_recipe(backbone, settings)
+        out = self.directory / f"trial-{job_index}-{compute_short_digest(recipe.settings)[:6]}"
+        definition = define_run(recipe, settings, cached)
+        if any(list_changed_parts(run, definition) for run in find_runs([out])):
+            # An earlier study in this directory had other labels, features or code. Its run is kept.
+            out = out.with_name(f"{out.name}-{compute_short_digest(definition)[:6]}")
+        options = TrainOptions(
+            resume=True,
+            test=self._test,
+            trained=self._evaluators[backbone].get_trained_weights(settings),
+            given_settings=self.plan.sweep.settings.keys() | self.plan.split_change(change).settings.keys(),
+        )
+        return train_recipe(recipe, cached, self.directory, out, options)
 
     def _create_output_files(self, studies: StudyStorage | None) -> tuple[OutputFile, OutputFile]:
         recipes = {name: self.plan.create_recipe(name, base) for name, base in self.plan.bases.items()}
@@ -148,8 +190,16 @@ class SweepRunner:
             if trial.should_prune():
                 raise optuna.TrialPruned
 
+        settings = self.plan.resolve_settings(change)
+        is_kept = self.plan.sweep.keep == "all"
         try:
-            evaluator.evaluate(self.plan.resolve_settings(change), variants, objectives, report_epoch)
+            # A kept trial is trained as its run, unless folds or later trials need the evaluator.
+            if not is_kept or self.plan.folds or (variants and evaluator.can_rescore(settings)):
+                evaluator.evaluate(settings, variants, objectives, report_epoch)
+            if is_kept:
+                result = self._train_run(job_index, change)
+                trial.set_user_attr("result", result)
+                objectives[:] = objectives or _list_objectives(result)
         finally:
             trial.set_user_attr("progress", {"values": objectives, "training_seconds": training_seconds})
             if is_discrete_gpu(self.plan.cached.device):
@@ -178,9 +228,21 @@ class SweepRunner:
         return record
 
 
-def _run_worker(sweep: Sweep, datasets: dict[str, CachedDataset], directory: Path, thread_count: int) -> None:
+def _list_objectives(result: TrainResult) -> list[float]:
+    """Return the objective on val of each seed of a run."""
+    runs = [Run.read(Path(seed_result["run"])) for seed_result in ensure_seed_summary(result)["runs"]]
+    return [
+        get_best_objective(run.record.epochs) if run.record.epochs else get_objective(run.result["val"]["closed"])
+        for run in runs
+    ]
+
+
+def _run_worker(
+    sweep: Sweep, datasets: dict[str, CachedDataset], directory: Path, test: bool, thread_count: int
+) -> None:
     torch.set_num_threads(thread_count)
-    SweepRunner(SweepPlan(sweep, datasets), directory, overwrite=True).run_trials()  # It writes no output file.
+    runner = SweepRunner(SweepPlan(sweep, datasets), directory, overwrite=True, test=test)  # It writes no output file.
+    runner.run_trials()
 
 
 def _get_default_worker_count(plan: SweepPlan) -> int:
@@ -190,6 +252,8 @@ def _get_default_worker_count(plan: SweepPlan) -> int:
     if (
         not is_discrete_gpu(cached.device)
         or cached.dataset.pair_count > 2000
+        or "finetune" in plan.space.axes
+        or any(base.trains_backbone for base in plan.bases.values())
         or plan.space.axes.keys() <= head_class.get_spec().scoring_settings
     ):
         return 1
@@ -216,11 +280,11 @@ def run_sweep(
     Without `overwrite`, a best.toml or sweep.json in `out` that the study cannot reproduce raises `UserError`.
     """
     sweep.load_head()  # From here on, every copy of `sweep` has the same code.
-    plan = open_plan(sweep, folders, select_device(device), out)
+    plan = open_plan(sweep.with_required_finetuning(), folders, select_device(device), out)
     if out is None:
         existing_directories = sorted(folders.runs.glob(f"sweep-*-{plan.digest}"))
         out = existing_directories[0] if existing_directories else folders.runs / f"{plan.title}-{plan.digest}"
-    runner = SweepRunner(plan, out, overwrite)
+    runner = SweepRunner(plan, out, overwrite, test)
     runner.retry_failed_study()
     total_threads = torch.get_num_threads()
     worker_count = min(workers or _get_default_worker_count(plan), plan.space.trial_count)
@@ -228,7 +292,7 @@ def run_sweep(
     context = multiprocessing.get_context("spawn")
     # The workers get the labels that this process read, and load their own feature tables.
     datasets = {name: replace(cached, _tables={}) for name, cached in plan.datasets.items()}
-    arguments = (plan.sweep, datasets, out, thread_count)
+    arguments = (plan.sweep, datasets, out, test, thread_count)
     processes = [context.Process(target=_run_worker, args=arguments, daemon=True) for _ in range(worker_count - 1)]
     for process in processes:
         process.start()
@@ -239,4 +303,4 @@ def run_sweep(
         torch.set_num_threads(total_threads)
     for process in processes:
         process.join()
-    return runner.train_best_trial(test)
+    return runner.finish_sweep()

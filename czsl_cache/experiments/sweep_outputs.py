@@ -36,6 +36,7 @@ def create_output_files(
         has_code = values.pop("head_digest", base.head_identity) == base.head_identity
         settings = values.pop("settings", None)
         seeds = values.pop("seeds", None)
+        values.pop("name", None)
         is_tried = settings in _list_tried_settings(trials, backbone, base)
         return has_head and has_code and is_tried and seeds == base.seeds and values in headers
 

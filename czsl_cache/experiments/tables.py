@@ -1,24 +1,29 @@
-"""Runs as rows of a table, for the terminal, CSV, Markdown and LaTeX."""
+"""Runs and score files as the rows of a table, filtered and sorted."""
 
 import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ..artifacts.records import SettingValues
-from ..artifacts.run import Run
-from ..display.results import format_metric
+from ..artifacts.run import Run, find_runs
 from ..errors import UserError, create_unknown_name_error, format_parameter
-from ..metrics.protocol import METRICS, compute_mean_and_sd
-from ..storage.tables import format_csv
+from ..metrics.names import SCORED_SPLITS, WORLDS
+from ..metrics.protocol import METRICS, Metrics, compute_mean_and_sd, compute_metrics
+from ..metrics.score_file import ScoreFile
+from ..storage.outputs import hash_file
+from .grouping import group_files, group_runs
+from .naming import Group, name_groups
+from .sources import locate_score_file
 
 Row = dict[str, Any]
-"""A row of `czsl runs --json`. It has a key such as `val.auc` for each metric that was scored."""
-Cells = list[list[Any]]
-_RUN_COLUMNS = ("run", "head", "data", "backbone", "seed", "epoch", "seconds")
-_METRIC_COLUMNS = ("val.auc", "test.seen", "test.unseen", "test.hm", "test.auc")
+"""A row of `czsl runs --json`. It has keys such as `val.auc` and `val.open.auc` for each metric that was scored."""
+RUN_COLUMNS = ("run", "head", "data", "backbone", "seed", "epoch", "seconds")
+GIVEN_ORDER = "given"
+"""The sort key that keeps the order of the paths."""
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -29,15 +34,46 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
-def _build_row(runs: Sequence[Run], world: str) -> Row:
+class Listing(NamedTuple):
+    """What some paths contain."""
+
+    members: list[Run | ScoreFile]
+    """In the order of the paths."""
+
+    @classmethod
+    def read(cls, paths: Sequence[Path]) -> "Listing":
+        """Score files are scored at the top k that all the runs share, or else at 1."""
+        runs_by_path = {path: find_runs([path]) for path in paths if not path.is_file()}
+        topks = {run.topk for runs in runs_by_path.values() for run in runs}
+        topk = topks.pop() if len(topks) == 1 else 1
+        members: list[Run | ScoreFile] = []
+        for path in paths:
+            if path in runs_by_path:
+                members += sorted(runs_by_path[path], key=_get_natural_key)
+            else:
+                members.append(ScoreFile.read(path, topk))
+        return cls(members)
+
+    def list_source_ids(self) -> list[str]:
+        return [member.id if isinstance(member, Run) else hash_file(member.path) for member in self.members]
+
+
+def _get_natural_key(run: Run) -> list[str]:
+    """`trial-2` precedes `trial-10`."""
+    return [re.sub(r"(?<![^-])\d+(?![^-])", lambda number: number[0].zfill(12), part) for part in run.directory.parts]
+
+
+def _build_run_row(runs: Sequence[Run], world: str) -> Row:
     """Return the row of one run, or the mean of several seeds."""
     record = runs[0].record
     row: Row = {
         "run": str(runs[0].directory),
+        "is_named": bool(record.name),
         "head": record.head,
         "data": record.data["name"],
-        "backbone": record.cache["name"],
+        "backbone": runs[0].backbone_name,
         "seed": record.seed,
+        "topk": runs[0].topk,
         "finished": runs[0].is_finished,
         "started": record.started,
     }
@@ -51,7 +87,7 @@ def _build_row(runs: Sequence[Run], world: str) -> Row:
         row["run"] += f" and {len(runs) - 1} more"
         row["seed"] = " ".join(str(run.record.seed) for run in runs)
         row["sd"] = sd
-    row["settings"] = record.settings
+    row["settings"] = runs[0].settings
     return row
 
 
@@ -59,11 +95,48 @@ def _get_measurements(run: Run, world: str) -> Row:
     if not run.is_finished:
         return {}
     measurements: Row = {"epoch": run.result["epoch"], "seconds": run.result["seconds"]}
-    for split in ("val", "test"):
-        metrics_by_world = run.result[split] or {}
-        for name, value in metrics_by_world.get(world, {}).items():
-            measurements[f"{split}.{name}"] = value
+    for split, metrics_by_world in (("val", run.result["val"]), ("test", run.result["test"] or {})):
+        for scored_world, metrics in metrics_by_world.items():
+            measurements |= _name_metrics(metrics, split, scored_world, world)
     return measurements
+
+
+def _name_metrics(metrics: Metrics, split: str, scored_world: str, world: str) -> Row:
+    """Return the metrics by column. Those of the table's `world` also have a name without it."""
+    prefixes = [split] if scored_world == world else []
+    prefixes.append(f"{split}.{scored_world}")
+    return {f"{prefix}.{name}": value for prefix in prefixes for name, value in metrics.items()}
+
+
+def _build_file_row(files: Sequence[ScoreFile], runs: Sequence[Run], world: str) -> Row:
+    """Return the row of a method's files. Those of one split and world are its seeds."""
+    locations = [locate_score_file(file, runs) for file in files]
+    values: dict[str, list[float | None]] = defaultdict(list)
+    for file, location in zip(files, locations, strict=True):
+        metrics = compute_metrics(file.outcomes, file.schema.encoding)
+        for scored_world in file.worlds:
+            for name, value in _name_metrics(metrics, location.split, scored_world, world).items():
+                values[name].append(value)
+
+    row: Row = {
+        "run": str(files[0].path) + (f" and {len(files) - 1} more" if len(files) > 1 else ""),
+        "is_named": bool(files[0].name),
+        "data": locations[0].data,
+        "topk": files[0].outcomes.topk,
+        "finished": True,
+        "settings": {},
+    }
+    sd = {}
+    for name, seeds in values.items():
+        row[name], sd[name] = compute_mean_and_sd(seeds)
+    if len(files) > 1:
+        row["sd"] = sd
+    return row
+
+
+def get_value(row: Row, name: str) -> Any:
+    """Return the value of the column or setting `name`, or None if `row` has none."""
+    return row.get(name, row["settings"].get(name))
 
 
 def _to_comparable(value: Any) -> float | str:
@@ -73,38 +146,8 @@ def _to_comparable(value: Any) -> float | str:
 
 
 def _get_comparable(row: Row, name: str) -> float | str | None:
-    """Return the value of the column or setting `name`, or None if `row` has none."""
-    value = row.get(name, row["settings"].get(name))
+    value = get_value(row, name)
     return None if value is None else _to_comparable(value)
-
-
-def _get_metrics(run: Run) -> object:
-    return run.result["val"], run.result["test"]
-
-
-def _can_merge(first: Run, second: Run) -> bool:
-    """Return whether two finished runs of one recipe differ only in their seed, or are repetitions."""
-    for name in ("heads_digest", "precision"):
-        values = {getattr(run.record, name) for run in (first, second)}
-        if len(values - {""}) > 1:  # An earlier release may not have recorded it.
-            return False
-    # With one seed, other metrics show a difference that the records lack, such as an undeclared file.
-    return first.record.seed != second.record.seed or _get_metrics(first) == _get_metrics(second)
-
-
-def _group_runs(runs: Sequence[Run], by_recipe: bool) -> list[list[Run]]:
-    """Return the runs of each row, by ascending seed."""
-    groups_by_key: dict[object, list[dict[int, Run]]] = defaultdict(list)
-    for run in runs:
-        key = (run.recipe_digests, bool(run.result["test"])) if by_recipe and run.is_finished else run.directory
-        groups = groups_by_key[key]
-        for group in reversed(groups):  # The seeds of one directory are consecutive.
-            if not run.is_finished or all(_can_merge(run, other) for other in group.values()):
-                group[run.record.seed] = run
-                break
-        else:
-            groups.append({run.record.seed: run})
-    return [[group[seed] for seed in sorted(group)] for groups in groups_by_key.values() for group in groups]
 
 
 def _parse_condition(condition: str) -> tuple[str, Callable[[Any, Any], bool], float | str]:
@@ -117,13 +160,9 @@ def _parse_condition(condition: str) -> tuple[str, Callable[[Any, Any], bool], f
     return name, _COMPARISONS[symbol.replace("==", "=")], _to_comparable(value)
 
 
-def _filter_rows(rows: Sequence[Row], name: str, compare: Callable[[Any, Any], bool], limit: float | str) -> list[Row]:
-    selected = []
-    for row in rows:
-        value = _get_comparable(row, name)
-        if isinstance(value, type(limit)) and compare(value, limit):
-            selected.append(row)
-    return selected
+def _meets_condition(row: Row, name: str, compare: Callable[[Any, Any], bool], limit: float | str) -> bool:
+    value = _get_comparable(row, name)
+    return isinstance(value, type(limit)) and compare(value, limit)
 
 
 def _sort_rows(rows: Sequence[Row], name: str, descending: bool) -> list[Row]:
@@ -138,23 +177,52 @@ def _sort_rows(rows: Sequence[Row], name: str, descending: bool) -> list[Row]:
     return sorted(with_value, key=get_sort_key, reverse=descending) + without_value
 
 
-def select_rows(runs: Sequence[Run], world: str, mean: bool, conditions: Sequence[str], sort: str) -> list[Row]:
-    """Return the rows that meet every condition, sorted. With `mean`, a repeated run counts once."""
-    rows = [_build_row(group, world) for group in _group_runs(runs, by_recipe=mean)]
-    names = {*_RUN_COLUMNS, "finished", "started"}
-    names |= {name for row in rows for name in row["settings"]}
-    names |= {f"{split}.{name}" for split in ("val", "test") for name in METRICS}
+def select_rows(
+    listing: Listing, world: str, mean: bool, conditions: Sequence[str], sort: str, columns: Sequence[str] = ()
+) -> list[Row]:
+    """Return the rows that meet every condition, named and sorted. With `mean`, a repeated run counts once.
 
-    for condition in conditions:
-        name, compare, limit = _parse_condition(condition)
-        if rows and name not in names:
-            raise create_unknown_name_error("column", name, names)
-        rows = _filter_rows(rows, name, compare, limit)
+    Raise `UserError` if a condition, `sort` or `columns` has an unknown name.
+    """
+    runs = [member for member in listing.members if isinstance(member, Run)]
+    files = [member for member in listing.members if isinstance(member, ScoreFile)]
+    grouped_rows: list[tuple[Group, Row]] = []
+    grouped_rows += [(group, _build_run_row(group, world)) for group in group_runs(runs, by_recipe=mean)]
+    grouped_rows += [(group, _build_file_row(group, runs, world)) for group in group_files(files, by_name=mean)]
+    indices = {id(member): index for index, member in enumerate(listing.members)}
+    grouped_rows.sort(key=lambda item: min(indices[id(member)] for member in item[0]))
 
+    parsed_conditions = list(map(_parse_condition, conditions))
     sort_name = sort.removeprefix("-")
-    if rows and sort_name not in names:
-        raise create_unknown_name_error("column", sort_name, names)
-    return _sort_rows(rows, sort_name, descending=sort.startswith("-"))
+    if grouped_rows:
+        used_names = [*(name for name, _, _ in parsed_conditions), *columns]
+        _check_column_names(
+            [row for _, row in grouped_rows], used_names if sort == GIVEN_ORDER else [*used_names, sort_name]
+        )
+
+    # Only the rows that remain determine which settings name them. A condition on `name` sees all rows' names.
+    _set_names(grouped_rows)
+    for condition in parsed_conditions:
+        grouped_rows = [(group, row) for group, row in grouped_rows if _meets_condition(row, *condition)]
+    _set_names(grouped_rows)
+    rows = [row for _, row in grouped_rows]
+    return rows if sort == GIVEN_ORDER else _sort_rows(rows, sort_name, descending=sort.startswith("-"))
+
+
+def _set_names(grouped_rows: Sequence[tuple[Group, Row]]) -> None:
+    for name, (_, row) in zip(name_groups([group for group, _ in grouped_rows]), grouped_rows, strict=True):
+        row["name"] = name
+
+
+def _check_column_names(rows: Sequence[Row], used_names: Sequence[str]) -> None:
+    names = {*RUN_COLUMNS, "name", "topk", "finished", "started"}
+    names |= {name for row in rows for name in row["settings"]}
+    for split in SCORED_SPLITS:
+        names |= {f"{split}.{metric}" for metric in METRICS}
+        names |= {f"{split}.{world}.{metric}" for world in WORLDS for metric in METRICS}
+    for name in used_names:
+        if name not in names:
+            raise create_unknown_name_error("column", name, names)
 
 
 def find_differing_settings(settings: Sequence[SettingValues]) -> list[str]:
@@ -166,78 +234,3 @@ def find_differing_settings(settings: Sequence[SettingValues]) -> list[str]:
         if len(distinct_values) > 1:
             differing.append(name)
     return differing
-
-
-def format_cells(rows: Sequence[Row], exact: bool) -> Cells:
-    """Return the header and the rows. `exact` disables rounding, and puts standard deviations in separate columns."""
-    settings = find_differing_settings([row["settings"] for row in rows])
-    deviations = _METRIC_COLUMNS if exact and any("sd" in row for row in rows) else ()
-
-    def format_cell(row: Row, name: str) -> object:
-        value = row.get(name, "unfinished" if name == "epoch" else "")
-        if value is None:
-            return "undefined"
-        if exact or not isinstance(value, float):
-            return value
-        if name == "epoch":
-            return f"{value:.3g}"
-        sd = row.get("sd", {}).get(name) if name in _METRIC_COLUMNS else None
-        return format_metric(value, sd)
-
-    body = [
-        [format_cell(row, name) for name in _RUN_COLUMNS]
-        + [row["settings"].get(name, "") for name in settings]
-        + [format_cell(row, name) for name in _METRIC_COLUMNS]
-        + [row.get("sd", {}).get(name, "") for name in deviations]
-        for row in rows
-    ]
-    header = [*_RUN_COLUMNS, *settings, *_METRIC_COLUMNS, *(f"{name}.sd" for name in deviations)]
-    return [header, *body]
-
-
-def _render_table(table: Cells, table_format: str, escape: Callable[[str], str]) -> str:
-    """Return `table` in a format of tabulate that escapes nothing itself. Cells are neither parsed nor aligned."""
-    from tabulate import tabulate
-
-    escaped_rows = []
-    for row in table:
-        escaped_rows.append([escape(str(cell)) for cell in row])
-    header, *body = escaped_rows
-    return tabulate(body, header, table_format, disable_numparse=True, stralign=None) + "\n"
-
-
-def _escape_markdown(text: str) -> str:
-    line = " ".join(text.split())
-    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", line)
-
-
-def _format_markdown(table: Cells) -> str:
-    return _render_table(table, "github", _escape_markdown)
-
-
-_LATEX_ESCAPES = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "\n": " "}
-)
-
-
-def _escape_latex(text: str) -> str:
-    """The escapes of tabulate's own `latex` format omit `|`, `[`, `]`, `±` and line breaks."""
-    return text.translate(_LATEX_ESCAPES)
-
-
-def _format_latex(table: Cells) -> str:
-    header, *body = table
-    if not body:  # Without a row, tabulate declares no columns, which LaTeX rejects.
-        body = [[""] * len(header)]
-    return _render_table([header, *body], "latex_raw", _escape_latex)
-
-
-FORMATS: dict[str, Callable[[Cells], str]] = {"csv": format_csv, "markdown": _format_markdown, "latex": _format_latex}
-SUFFIXES = {".csv": "csv", ".md": "markdown", ".tex": "latex"}
-
-
-def format_table(rows: Sequence[Row], format_name: str) -> str:
-    """Return the text of `rows` in one of `FORMATS`. Only CSV keeps every digit."""
-    return FORMATS[format_name](format_cells(rows, exact=format_name == "csv"))

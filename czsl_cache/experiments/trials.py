@@ -56,7 +56,7 @@ class TrialEvaluator:
                 objectives.append(get_objective(validate_head(model.head, fold, model.source.load_features)))
                 continue
             fit = partial(fit_model, model, fold, seed, on_epoch_end=on_epoch_end)
-            if variants is None or settings.patience:  # Early stopping lets scoring settings affect training.
+            if variants is None or not self.can_rescore(settings):
                 objectives.append(get_best_objective(fit()))
                 continue
             snapshot = EpochSnapshots(model, fold, self._keep_weights)
@@ -68,6 +68,10 @@ class TrialEvaluator:
             self._snapshots = snapshots
             for variant in variants or ():
                 self._rescore(variant)
+
+    def can_rescore(self, settings: Settings) -> bool:
+        """Early stopping lets scoring settings affect training, and a snapshot lacks the image tower's weights."""
+        return isinstance(settings, TrainSettings) and not settings.patience and not settings.trains_backbone
 
     def get_trained_weights(self, settings: Settings) -> dict[int, tuple[list[EpochRecord], State]]:
         """Return, by seed, the epochs and best weights of a run with `settings`; empty if they were not kept."""

@@ -22,7 +22,7 @@ from ..settings import PromptSettings, Settings, TrainSettings
 from .held_prompts import HeldPrompts, PromptFeatures
 
 Features = dict[str, Tensor]
-"""A batch of each input, by the name that the head gave it; float16, as stored."""
+"""A batch of each input, by the name that the head gave it; float16 as stored, or float32 in fine-tuning."""
 Scorer = Callable[[Features], Tensor]
 Embedder = Callable[[Features], Features]
 TextUse = Literal["required", "fixed", "optional", "none"]
@@ -219,9 +219,14 @@ class Head(nn.Module):
         return {}
 
     @classmethod
+    def collect_inactive_settings(cls, settings: Any, has_text: bool) -> dict[str, str]:
+        """Return the result of `find_inactive_settings`, with the inactive settings that all heads have."""
+        return {**settings.find_inactive(), **cls.find_inactive_settings(settings, has_text)}
+
+    @classmethod
     def check_settings_active(cls, settings: Any, has_text: bool) -> None:
         """Raise `UserError` if a setting that can have no effect differs from its default and from 0."""
-        for name, reason in cls.find_inactive_settings(settings, has_text).items():
+        for name, reason in cls.collect_inactive_settings(settings, has_text).items():
             value = getattr(settings, name)
             if value and value != cls.Settings.model_fields[name].default:
                 raise UserError(f"`{name}` = {value!r} has no effect: {reason}. Remove it.")
@@ -247,7 +252,8 @@ class Head(nn.Module):
         """
         return None
 
-    def loss(self, batch: Batch) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor | Mapping[str, Tensor]:
+        """Return the batch's loss, or its terms by name, which are logged and summed."""
         raise UserError(
             f"{type(self).__name__} needs a `loss`, since its `Settings` are `TrainSettings`. For a head without "
             "training steps, set `Settings = czsl_cache.settings.Settings`."
@@ -312,7 +318,11 @@ class Head(nn.Module):
 
     @property
     def tower(self) -> TextTower:
-        assert self.context.text is not None
+        """CLIP's text tower, for learnable prompts."""
+        if self.context.text is None:
+            raise UserError(
+                f'{type(self).__name__} reads `tower`, so it needs `text_use = "required"` and a CLIP backbone.'
+            )
         return self.context.text
 
     def low_precision(self) -> torch.autocast:

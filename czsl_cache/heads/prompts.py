@@ -13,6 +13,7 @@ from ..backbones.text.prompt_tree import PADDING, PromptTree, join_prompts
 from ..backbones.text.tower import TextTower
 from ..cache.memo import Memo
 from ..data.schema import OPEN_WORLD_LIMIT, format_prompt_label
+from ..errors import UserError
 from .base import Context, Head
 
 PREFIX = "a photo of"
@@ -41,16 +42,35 @@ class SoftPrompts:
         prefix_rows = self._starts[prefix] + np.arange(self._sizes[prefix])
         word_rows = [self._starts[name] + rows for name, rows in words]
         self._groups.append(join_prompts(_START_ROW, *prefix_rows, *word_rows, _END_ROW))
+        self._tree = None
         return self
 
     def __call__(self, tables: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
         """Return the unit text features of each group."""
+        features = self._tower.encode(self._join_tables(tables), self._get_tree())
+        return features.split([len(group) for group in self._groups])
+
+    def encode_states(self, tables: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+        """Return each group's token states [prompts, tokens, width], from the start token to the end token."""
+        states = self._tower.encode_states(self._join_tables(tables), self._get_tree())
+        by_group = states.split([len(group) for group in self._groups])
+        return tuple(part[:, : group.shape[1]] for part, group in zip(by_group, self._groups, strict=True))
+
+    def _join_tables(self, tables: Mapping[str, Tensor]) -> Tensor:
+        names = [name for name in self._sizes if name != "prefix"]
+        for name in names:
+            if len(tables.get(name, ())) != self._sizes[name]:
+                raise UserError(f"These `SoftPrompts` need the table '{name}', with {self._sizes[name]} rows.")
+        if "prefix" in tables:
+            raise UserError("The table 'prefix' is fixed. Give a learnable one another name, for `add(prefix=NAME)`.")
+        return torch.cat([self._fixed, *(tables[name] for name in names)])
+
+    def _get_tree(self) -> PromptTree:
         if self._tree is None:
             max_length = max(group.shape[1] for group in self._groups)
             padded = [np.pad(g, ((0, 0), (0, max_length - g.shape[1])), constant_values=PADDING) for g in self._groups]
             self._tree = PromptTree(np.concatenate(padded), self._tower.device)
-        table = torch.cat([self._fixed, *(tables[name] for name in self._sizes if name != "prefix")])
-        return self._tower.encode(table, self._tree).split([len(group) for group in self._groups])
+        return self._tree
 
 
 TEMPLATE = "a photo of {attr} {obj}"

@@ -1,7 +1,8 @@
 """SCD (Hu and Wang, 2023). Equation numbers are the paper's."""
 
 import math
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
+from ..backbones.spec import BackboneSpec
 from ..data.schema import PairEncoding
 from ..settings import FinetuneSettings, create_optional_field
 from .base import Batch, Context, Embedder, Features, Head, Input, Scorer
@@ -19,6 +21,10 @@ class ScdSettings(FinetuneSettings):
     views: int = Field(2, ge=0, le=64, description="Augmented views that training uses in addition to the centre crop.")
     positions: int = create_optional_field(
         0, ge=0, description="A training step reads this many random positions of each image's map; 0 for all."
+    )
+    kind: Literal["map", "grid"] = create_optional_field(
+        "map",
+        description="A convolutional network's last map, or a transformer's grid: the default if it is fine-tuned.",
     )
     width: int = Field(1024, ge=1, description="The size of the embeddings.")
     dropout: float = Field(0.35, ge=0, lt=1, description="Channel dropout in the encoders.")
@@ -117,15 +123,22 @@ class Scd(Head):
     settings: ScdSettings
 
     @classmethod
+    def get_defaults(cls, values: Mapping[str, Any], backbone: BackboneSpec, train_count: int | None) -> dict[str, Any]:
+        """A frozen transformer is not a default, since every extraction would then store its augmented views."""
+        is_tuned_transformer = values.get("finetune", "none") != "none" and "grid" in backbone.shapes
+        defaults = {"kind": "grid"} if is_tuned_transformer else {}
+        return super().get_defaults(values, backbone, train_count) | defaults
+
+    @classmethod
     def inputs(cls, settings: ScdSettings) -> dict[str, Input]:
-        return {"map": Input("map", "crop", ("crop", *(f"aug{index}" for index in range(settings.views))))}
+        return {"map": Input(settings.kind, "crop", ("crop", *(f"aug{index}" for index in range(settings.views))))}
 
     def __init__(self, settings: ScdSettings, context: Context) -> None:
         super().__init__(settings, context)
         width = settings.width
         sizes = (len(self.attr_words), len(self.obj_words), len(self.vocabulary.seen))
         # Lists are in the order attribute, object, composition.
-        self.convolution = PooledConvolution(context.shapes["map"][-1], 3 * width, context.dtype)
+        self.convolution = PooledConvolution(context.shapes[settings.kind][-1], 3 * width, context.dtype)
         self.encoders = nn.ModuleList(_build_mlp(width, width) for _ in sizes)
         self.prototypes = nn.ModuleList(nn.Linear(width, size, bias=False) for size in sizes)
         self.decoders = nn.ModuleList(_build_mlp(width, width) for _ in range(2 if settings.decoders else 0))
@@ -158,7 +171,7 @@ class Scd(Head):
         return [self.prototypes[branch](z[branch] * gate) for branch in (0, 1)]
 
     def loss(self, batch: Batch) -> Tensor:
-        maps = batch.features["map"].flatten(1, 2)
+        maps = batch.features["map"].flatten(1, -2)
         count = len(batch.pair) // (1 + 2 * self.semi_count)
         attr = batch.attr[:count]
         obj = batch.obj[:count]
@@ -216,7 +229,7 @@ class Scd(Head):
         return self._classify_words
 
     def _classify_words(self, features: Features) -> Features:
-        attr_logits, obj_logits = self._compute_word_logits(self._compute_embeddings(features["map"].flatten(1, 2)))
+        attr_logits, obj_logits = self._compute_word_logits(self._compute_embeddings(features["map"].flatten(1, -2)))
         return {"log_attr": attr_logits.log_softmax(1), "log_obj": obj_logits.log_softmax(1)}
 
     def scorer(self, pairs: np.ndarray) -> Scorer:

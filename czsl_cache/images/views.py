@@ -84,7 +84,7 @@ class Geometry(NamedTuple):
             pixels = self._pad_image(image, rng.uniform(MIN_SHIFT_SCALE, 1), (rng.random(), rng.random()))
             return pixels[:, ::-1] if int(view.removeprefix("shift")) % 2 else pixels
         height, width = self.shape
-        pixels = self._resize_image(image, (width, height), _sample_box(*image.size, rng))
+        pixels = self._resize_image(image, (width, height), sample_box(*image.size, rng))
         return pixels[:, ::-1] if rng.random() < 0.5 else pixels
 
     def resize_to_patches(self, image: Image.Image) -> np.ndarray:
@@ -132,8 +132,7 @@ class Geometry(NamedTuple):
         else:
             width = max(1, round(image.width * height / image.height))
         pixels = self._resize_image(image, (width, height))
-        border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-        return self._paste_on_canvas(pixels, np.median(border, axis=0), offset)
+        return self._paste_on_canvas(pixels, compute_border_colour(pixels), offset)
 
     def _paste_on_canvas(
         self, pixels: np.ndarray, colour: tuple[int, ...] | np.ndarray, offset: tuple[float, float] = _CENTRE
@@ -147,7 +146,14 @@ class Geometry(NamedTuple):
         return canvas
 
 
-def _sample_box(width: int, height: int, rng: random.Random) -> tuple[float, float, float, float]:
+def compute_border_colour(pixels: np.ndarray) -> np.ndarray:
+    """Return the median colour of the outermost pixels."""
+    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+    return np.asarray(np.median(border, axis=0))
+
+
+def sample_box(width: int, height: int, rng: random.Random) -> tuple[float, float, float, float]:
+    """Return the (left, top, right, bottom) of a random crop."""
     area = width * height * rng.uniform(0.5, 1)
     ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3)))
     box_width = min(math.sqrt(area * ratio), width)

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from ..artifacts.loading import join_run_features, restore_run
-from ..artifacts.records import Calibration, SettingValues
-from ..artifacts.run import load_finished_runs
+from ..artifacts.records import FeasibilityResult, SettingValues
+from ..artifacts.run import FEASIBILITY_FILE, load_finished_runs
 from ..cache.cached_dataset import CachedDataset
 from ..cache.labelled import load_labelled_keys, load_readable_rows
 from ..cache.store import Feature
-from ..data.dataset import SPLITS, TEST, VAL, Dataset
+from ..data.dataset import SPLITS, TEST, VAL, Dataset, SplitOrigin
+from ..data.feasibility import FeasibilityTable
 from ..directories import Folders
 from ..errors import UserError, format_parameter
 from ..evaluation.new_data import NewDataReport, align_dataset
@@ -22,7 +23,7 @@ from ..metrics.protocol import METRICS, Margins, compute_mean_and_sd, to_percent
 from ..storage.arrays import write_arrays
 from ..storage.atomic import require_space
 from ..storage.outputs import OutputFile
-from ..tagging.assessment import encode_open_world, fit_pairs
+from ..tagging.assessment import PairFit, encode_open_world, fit_pairs
 from ..tagging.fitting import fit_tag_model
 from ..tagging.measurement import measure_tags
 from ..tagging.metrics import TagMetrics
@@ -50,6 +51,8 @@ class EvaluationMetrics(TypedDict):
     fitted: FittedAccuracies
     tags: NotRequired[TagMetrics]
     """What prediction delivers. It is omitted for a benchmark's own splits."""
+    feasibility: NotRequired[FeasibilityResult]
+    """Present if the open world is masked."""
 
 
 class EvaluationResult(EvaluationMetrics):
@@ -60,6 +63,7 @@ class EvaluationResult(EvaluationMetrics):
     world: str
     topk: int
     score: str
+    split_policy: NotRequired[SplitOrigin]
     settings: NotRequired[SettingValues]
     data: NotRequired[NewDataReport]
     sd: NotRequired[EvaluationMetrics]
@@ -73,7 +77,7 @@ def evaluate_runs(
     data: str | None = None,
     split: str | None = None,
     world: str = "closed",
-    topk: int = 1,
+    topk: int | None = None,
     settings: SettingValues | None = None,
     scores: Path | None = None,
     overwrite: bool = False,
@@ -88,6 +92,7 @@ def evaluate_runs(
         raise UserError(f"{format_parameter('scores')} exports one run. Name a seed, such as {runs[0].directory}.")
     new = align_dataset(*_load_rows(data, split, folders), *runs[0].labels, folders.cache) if data else None
     split_index = TEST if new else SPLITS.index(split or "test")
+    topk = topk or runs[0].topk
 
     results = []
     for run in runs:
@@ -96,9 +101,14 @@ def evaluate_runs(
         _require_split(cached, head, split_index)
         calibration = run.record.calibration
         tag_model = TagModel.read(run) if new or not cached.dataset.published else None
+        feasibility = run.result.get("feasibility")
         if settings:
             head = _apply_scoring_settings(head, settings)
-            mask, calibration, tag_model = _fit_on_val(head, trained, tag_model)
+            table_path = head.settings.feasibility_file
+            if table_path and "feasibility" not in settings:
+                table_path = run.directory / FEASIBILITY_FILE
+            table = FeasibilityTable.read(table_path) if table_path else None
+            (mask, calibration, feasibility), tag_model = _fit_on_val(head, trained, tag_model, table)
 
         load_features = create_feature_loader(cached, head)
         has_several_readers = bool(tag_model or scores)
@@ -107,8 +117,10 @@ def evaluate_runs(
         allowed = mask if world == "open" else None
         if scores:
             sources = [run.id, *new.keys.astype(str).tolist()] if new else [run.id]
-            _export_scores(pair_scores, allowed, OutputFile(scores, "scores", sources, overwrite))
+            _export_scores(pair_scores, allowed, world, OutputFile(scores, "scores", sources, overwrite))
         metrics = _compute_pair_metrics(pair_scores, allowed, topk, calibration.bias)
+        if feasibility and world == "open":
+            metrics["feasibility"] = feasibility
         if tag_model:
             columns = new.columns if new else cached.dataset.columns
             metrics["tags"] = measure_tags(scoring_pass, scoring_pass.rows, columns, tag_model, mask).metrics
@@ -128,6 +140,8 @@ def evaluate_runs(
         result["sd"] = sd
     elif "tags" in result:  # A mean would turn the counts into floats.
         result["tags"] = results[0]["tags"]
+    if policy := runs[0].result.get("split_policy"):
+        result["split_policy"] = policy
     if settings:
         result["settings"] = settings
     if new:
@@ -146,16 +160,16 @@ def _require_split(cached: CachedDataset, head: Head, split: int) -> None:
 
 
 def _fit_on_val(
-    head: Head, trained: CachedDataset, tag_model: TagModel | None
-) -> tuple[np.ndarray | None, Calibration, TagModel | None]:
+    head: Head, trained: CachedDataset, tag_model: TagModel | None, table: FeasibilityTable | None
+) -> tuple[PairFit, TagModel | None]:
     """Fit the mask, the calibration and any tag model again, for a head with other scoring settings."""
     _require_split(trained, head, VAL)
     encode_open_world(head)
     val = ScoringPass.run(head, trained.dataset, VAL, create_feature_loader(trained, head))
-    mask, calibration = fit_pairs(val.score_closed_world())
+    fit = fit_pairs(val.score_closed_world(), table)
     if tag_model:
-        tag_model = fit_tag_model(val, mask, calibration, tag_model.novelty)
-    return mask, calibration, tag_model
+        tag_model = fit_tag_model(val, fit.mask, fit.calibration, tag_model.novelty)
+    return fit, tag_model
 
 
 def _load_rows(data: str, split: str | None, folders: Folders) -> tuple[Dataset, np.ndarray]:
@@ -191,7 +205,7 @@ def _apply_scoring_settings(head: Head, values: SettingValues) -> Head:
     return head.with_settings(settings)
 
 
-def _export_scores(pair_scores: PairScores, mask: np.ndarray | None, output: OutputFile) -> None:
+def _export_scores(pair_scores: PairScores, mask: np.ndarray | None, world: str, output: OutputFile) -> None:
     """Write the table in the format that `czsl score` reads."""
     scorer = pair_scores.scorer
     dataset = pair_scores.scoring_pass.dataset
@@ -217,6 +231,8 @@ def _export_scores(pair_scores: PairScores, mask: np.ndarray | None, output: Out
         "attrs": dataset.attrs,
         "objs": dataset.objs,
         "images": dataset.images[rows].astype(str),
+        "split": SPLITS[pair_scores.scoring_pass.split],
+        "world": world,
     }
     with output.replace() as temporary_path:
         write_arrays(temporary_path, arrays, compress=False)

@@ -20,7 +20,7 @@ from ..cache.embeddings import read_embeddings, require_finite_rows
 from ..data.schema import Vocabulary
 from ..errors import UserError, format_items, format_parameter
 from ..evaluation.scoring import get_block_size
-from ..heads import Features, Input
+from ..heads import Features, Head, Input
 from ..images.decoding import ImageReadError
 from ..runtime.logging import logger, track_progress
 from ..tagging.novelty import pool_features
@@ -86,6 +86,11 @@ class Predictor:
             with _reload_lock:
                 self._loaded_session = _reload_session(self._reference)
         return self._loaded_session
+
+    @property
+    def head(self) -> Head:
+        """The trained head, in evaluation mode. `encode_images` gives its inputs."""
+        return self._session.head
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -227,20 +232,35 @@ class Predictor:
 
         return generate_results()
 
-    def embed_images(self, images: Images) -> torch.Tensor:
-        """Return the pooled features [images, dim] of the `images` that `predict` accepts, as `pool_features` does.
+    def encode_images(self, images: Images) -> Features:
+        """Compute the features that `head` reads.
 
-        Raise `UserError` if an image is unreadable or there is none.
+        Args:
+            images: As for `predict`.
+
+        Returns:
+            For each name of the head's `inputs`, a float16 tensor [images, …] on its device.
+
+        Raises:
+            UserError: An image is unreadable, or there is none.
         """
-        session = self._session
-        parts = []
-        for entries, features in self._load_batches(list_sources(images), session.inputs, 512)[0]:
+        batches = list(self._iterate_features(images))
+        return {name: torch.cat([features[name] for features in batches]) for name in batches[0]}
+
+    def embed_images(self, images: Images) -> torch.Tensor:
+        """Return the pooled features [images, dim] of the `images` that `predict` accepts, as `pool_features` does."""
+        return torch.cat([pool_features(self.head, features) for features in self._iterate_features(images)])
+
+    def _iterate_features(self, images: Images) -> Iterator[Features]:
+        """Yield the head's inputs in batches. Raise `UserError` if an image is unreadable or there is none."""
+        batch_count = 0
+        for entries, features in self._load_batches(list_sources(images), self._session.inputs, 512)[0]:
             if errors := [f"{name}: {error}" for name, error in entries if error is not None]:
                 raise UserError(f"These images cannot be read:{format_items(errors)}")
-            parts.append(pool_features(session.head, features))
-        if not parts:
+            batch_count += 1
+            yield features
+        if not batch_count:
             raise UserError(f"{format_parameter('images')} is empty.")
-        return torch.cat(parts)
 
     def _create_selector(self, target_precision: float | None) -> TagSelector:
         selector = TagSelector.from_model(self._session.tag_model, target_precision)

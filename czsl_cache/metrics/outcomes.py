@@ -34,6 +34,13 @@ class Outcomes:
             return self
         return replace(self, scores=np.where(self.pairs < 0, -np.inf, np.exp(self.scores)))
 
+    @property
+    def topk(self) -> int:
+        return int(self.scores.shape[2])
+
+    def keep_top(self, k: int) -> "Outcomes":
+        return replace(self, scores=self.scores[..., :k], pairs=self.pairs[..., :k])
+
     def predict_pairs(self, bias: float) -> np.ndarray:
         """Return the top pairs [images, k] with `bias` added to unseen scores. In a tie, the seen pair is first."""
         scores = (self.scores + np.array([[0], [bias]])).reshape(len(self.truth), -1)

@@ -109,9 +109,13 @@ def compute_metrics(outcomes: Outcomes, encoding: PairEncoding) -> Metrics:
     return {name: to_percent(fractions[name]) for name in METRICS}
 
 
+def get_objective_name(values: Mapping[str, float | None]) -> str:
+    """Return the metric that selection on val maximises: the first defined one of `tags`, AUC and the accuracies."""
+    return next(name for name in ("tags", "auc", "seen", "unseen") if values.get(name) is not None)
+
+
 def get_objective(values: Mapping[str, float | None]) -> float:
-    """Return the value that selection on val maximises: the first defined one of `tags`, AUC and the accuracies."""
-    return next(value for name in ("tags", "auc", "seen", "unseen") if (value := values.get(name)) is not None)
+    return values[get_objective_name(values)] or 0.0
 
 
 def compute_mean_and_sd(documents: Sequence[Any]) -> tuple[Any, Any]:

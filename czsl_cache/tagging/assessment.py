@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..artifacts.records import Calibration
+from ..artifacts.records import Calibration, FeasibilityResult
 from ..data.dataset import SPLITS, VAL, Dataset
+from ..data.feasibility import FeasibilityTable
 from ..data.schema import OPEN_WORLD_LIMIT
-from ..evaluation.feasibility import choose_mask
+from ..evaluation.feasibility import choose_threshold
 from ..evaluation.scoring import FeatureLoader, PairScores, ScoringPass, sample_rows
 from ..evaluation.shortlist import score_shortlist
 from ..heads import Head
@@ -25,10 +26,12 @@ class PairFit(NamedTuple):
     mask: np.ndarray | None
     """The feasible pairs of the open world."""
     calibration: Calibration
+    feasibility: FeasibilityResult | None
 
 
 class Assessment(NamedTuple):
     mask: np.ndarray | None
+    feasibility: FeasibilityResult | None
     tag_model: TagModel
     outcomes: dict[tuple[str, str], Outcomes]
     """By (split, world)."""
@@ -37,25 +40,31 @@ class Assessment(NamedTuple):
 
 
 def assess_head(
-    head: Head, dataset: Dataset, splits: list[int], load_features: FeatureLoader, novelty: NoveltyModel | None
+    head: Head,
+    dataset: Dataset,
+    splits: list[int],
+    load_features: FeatureLoader,
+    novelty: NoveltyModel | None,
+    table: FeasibilityTable | None = None,
 ) -> Assessment:
     """Fit the mask and the tag model on val, and measure `splits`, which include val."""
     encode_open_world(head)
     closed_worlds = {
         split: ScoringPass.run(head, dataset, split, load_features).score_closed_world() for split in splits
     }
-    mask, calibration = fit_pairs(closed_worlds[VAL])
+    mask, calibration, feasibility = fit_pairs(closed_worlds[VAL], table)
     tag_model = fit_tag_model(closed_worlds[VAL].scoring_pass, mask, calibration, novelty)
 
+    k = head.settings.metric_topk
     outcomes = {}
     tags = {}
     for split, closed_world in closed_worlds.items():
         scoring_pass = closed_world.scoring_pass
-        outcomes[SPLITS[split], "closed"] = closed_world.compute_outcomes()
+        outcomes[SPLITS[split], "closed"] = closed_world.compute_outcomes(k=k)
         if dataset.pair_count <= OPEN_WORLD_LIMIT:
-            outcomes[SPLITS[split], "open"] = scoring_pass.score_open_world().compute_outcomes(mask)
+            outcomes[SPLITS[split], "open"] = scoring_pass.score_open_world().compute_outcomes(mask, k)
         tags[SPLITS[split]] = measure_tags(scoring_pass, scoring_pass.rows, dataset.columns, tag_model, mask)
-    return Assessment(mask, tag_model, outcomes, tags)
+    return Assessment(mask, feasibility, tag_model, outcomes, tags)
 
 
 @torch.no_grad()
@@ -65,7 +74,7 @@ def encode_open_world(head: Head) -> None:
         head.pair_features = head.eval().encode_pairs(head.vocabulary.candidates())
 
 
-def fit_pairs(closed_world: PairScores) -> PairFit:
+def fit_pairs(closed_world: PairScores, table: FeasibilityTable | None) -> PairFit:
     """Fit the feasibility mask, if the head's settings ask for it, and the pairs' calibration in the open world."""
     val = closed_world.scoring_pass
     uses_mask = val.head.settings.feasibility
@@ -75,5 +84,5 @@ def fit_pairs(closed_world: PairScores) -> PairFit:
     else:
         rows = sample_rows(rows, _SHORTLIST_IMAGE_COUNT)
         open_world = score_shortlist(closed_world, rows)
-    mask = choose_mask(open_world) if uses_mask else None
-    return PairFit(mask, calibrate_scores(open_world, rows, mask, balance=True))
+    mask, feasibility = choose_threshold(open_world, table) if uses_mask else (None, None)
+    return PairFit(mask, calibrate_scores(open_world, rows, mask, balance=True), feasibility)

@@ -22,12 +22,14 @@ from ..settings import TrainSettings
 from ..storage.tensors import read_tensors, write_tensors
 from ..tagging.fitting import compute_tag_objective
 from .sampler import BatchSampler, trains_on_columns
-from .sources import Model
+from .sources import TOTAL_LOSS, Model
 from .step import TrainStep
 
 CHECKPOINT_SECONDS = 10.0
 """The minimum interval between checkpoints, since writing one can take longer than an epoch."""
 State = dict[str, Tensor]
+Callback = Callable[[dict[str, float]], object]
+"""Receives the numbers of a step or of an epoch, by name."""
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "constant": lambda progress: 1.0,
@@ -52,7 +54,8 @@ def validate_head(head: Head, dataset: Dataset, load_features: FeatureLoader) ->
 
 def compute_val_metrics(val: ScoringPass) -> Metrics:
     """Return the closed-world metrics and, if the head trains on more than pairs, its score under `tags`."""
-    metrics = compute_head_metrics(val.head, val.score_closed_world().compute_outcomes())
+    outcomes = val.score_closed_world().compute_outcomes(k=val.head.settings.metric_topk)
+    metrics = compute_head_metrics(val.head, outcomes)
     if trains_on_columns(val.head, val.dataset):
         metrics["tags"] = compute_tag_objective(val)
     return metrics
@@ -65,6 +68,7 @@ def fit_model(
     *,
     checkpoint: Path | None = None,
     on_epoch_end: Callable[[list[EpochRecord]], None] = lambda epochs: None,
+    on_step: Callback | None = None,
     validate: Callable[[], Metrics] | None = None,
 ) -> list[EpochRecord]:
     """Train `model`, leave it with the weights of its best epoch on val, and return each epoch's record.
@@ -93,11 +97,14 @@ def fit_model(
         if settings.patience and epochs_since_best >= settings.patience:
             break
         start_time = time.perf_counter()
-        loss = _train_epoch(step, sampler, epoch, seed)
+        losses = _train_epoch(step, sampler, epoch, seed, on_step)
 
         step.optimizer.swap_average()
         val = validate() if validate else validate_head(model.head, dataset, model.source.load_features)
-        epochs.append(EpochRecord(epoch=epoch, loss=loss, val=val, seconds=time.perf_counter() - start_time))
+        seconds = time.perf_counter() - start_time
+        epochs.append(EpochRecord(epoch=epoch, loss=losses.pop(TOTAL_LOSS), val=val, seconds=seconds))
+        if losses:
+            epochs[-1]["terms"] = {name.removeprefix(f"{TOTAL_LOSS}/"): value for name, value in losses.items()}
         if find_best_epoch(epochs) == epoch:
             best_state = copy_state(model.module)
         step.optimizer.swap_average()
@@ -123,25 +130,45 @@ def refit_model(model: Model, dataset: Dataset, seed: int, epoch_count: int) -> 
     step.optimizer.swap_average()
 
 
-def _train_epoch(step: TrainStep, sampler: BatchSampler, epoch: int, seed: int) -> float:
-    """Return the mean loss. On a GPU it is read only at the end of the epoch, so that no step synchronises."""
+def _compute_rate_factor(settings: TrainSettings, epoch: int, step_index: int, cycle_length: int, count: int) -> float:
+    """Return the factor of the learning rates for the cycle from `step_index` of an epoch of `count` steps."""
+    factor = _SCHEDULES[settings.schedule]((epoch - 1 + step_index / count) / settings.epochs)
+    last_step = (epoch - 1) * count + step_index + cycle_length
+    return factor * last_step / settings.lr_warmup_steps if last_step < settings.lr_warmup_steps else factor
+
+
+def _train_epoch(
+    step: TrainStep, sampler: BatchSampler, epoch: int, seed: int, on_step: Callback | None = None
+) -> dict[str, float]:
+    """Return the mean of each loss. Without `on_step` they are read only at the end, so that no step synchronises."""
     step.model.head.train()
     settings = step.model.head.settings
     rng = np.random.default_rng([seed, epoch])
     torch.manual_seed(rng.integers(1 << 62))
     step.loss_sum.zero_()
+    term_sums: dict[str, Tensor] = {}
     step_count = 0
     for batches in batched(sampler.iterate_epoch(rng), settings.cycle_length):
-        progress = (epoch - 1 + step_count / sampler.step_count) / settings.epochs
-        step.optimizer.scale_learning_rates(_SCHEDULES[settings.schedule](progress))
+        factor = _compute_rate_factor(settings, epoch, step_count, len(batches), sampler.step_count)
+        step.optimizer.scale_learning_rates(factor)
         step(*batches)
+        for name, values in step.cycle_losses.items():
+            if name != TOTAL_LOSS:
+                term_sums[name] = values.sum() + term_sums.get(name, 0)
+        if on_step:
+            losses = {name: values.tolist() for name, values in step.cycle_losses.items()}
+            for index in range(len(batches)):
+                number = (epoch - 1) * sampler.step_count + step_count + index + 1
+                position = {"seed": seed, "epoch": epoch, "step": number, "lr": factor * settings.lr}
+                on_step(position | {name: values[index] for name, values in losses.items()})
         step_count += len(batches)
         if (step.loss_sum.is_cpu or step_count == sampler.step_count) and not step.loss_sum.isfinite():
             raise RunError(
                 f"The loss became {step.loss_sum.item()} by step {step_count} of epoch {epoch}, so training stopped. "
                 "Lower the learning rates, or set `precision` to float32."
             )
-    return step.loss_sum.item() / sampler.step_count
+    sums = {TOTAL_LOSS: step.loss_sum} | term_sums
+    return {name: value.item() / sampler.step_count for name, value in sums.items()}
 
 
 def _save_checkpoint(path: Path, step: TrainStep, epochs: list[EpochRecord], best_state: State) -> None:
@@ -155,10 +182,16 @@ def _save_checkpoint(path: Path, step: TrainStep, epochs: list[EpochRecord], bes
 def _load_checkpoint(path: Path, step: TrainStep) -> tuple[list[EpochRecord], State]:
     """Restore the model and the optimiser. Return the finished epochs and the best weights among them."""
     tensors, epochs = read_tensors(path)
+    trained_names = step.model.module.state_dict().keys()
     parts: dict[str, State] = defaultdict(dict)
     for key, tensor in tensors.items():
         part, _, name = key.partition("/")
-        parts[part][name] = tensor.clone()
+        # A checkpoint of format 1 or 2 also has the frozen weights of a fine-tuned network.
+        is_frozen = (
+            step.model.head.settings.trains_backbone and name.startswith("network.") and name not in trained_names
+        )
+        if not is_frozen:
+            parts[part][name] = tensor.clone()
     load_state(step.model.module, parts["head"], step.model.head.context.device)
     step.optimizer.load_state(parts["adam"])
     return epochs, parts["best"]

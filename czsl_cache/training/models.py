@@ -12,7 +12,7 @@ from ..data.dataset import Dataset
 from ..errors import UserError
 from ..heads import Head
 from ..runtime.device import retain_freed_memory
-from ..settings import FinetuneSettings, Settings
+from ..settings import Settings, TrainSettings
 from .finetune import FinetuneSource
 from .sources import CacheSource, Model
 
@@ -32,7 +32,7 @@ def create_model(
         cached.device,
         compute_train_digest(dataset, cached.keys),
     )
-    if isinstance(settings, FinetuneSettings) and settings.start_from:
+    if isinstance(settings, TrainSettings) and settings.start_from:
         _load_initial_weights(head, settings.start_from)
     if settings.trains_backbone:
         return Model(head, FinetuneSource(cached, head))

@@ -22,6 +22,7 @@ class Adam:
         head = model.head
         device = model.head.context.device
         self._weight_decay = head.settings.weight_decay
+        self._max_norm = head.settings.grad_clip_norm
         self._decoupled_decay = head.get_spec().decoupled_decay
         self._groups: dict[float, dict[str, Tensor]] = defaultdict(dict)
         self.state = {"steps": torch.zeros((), device=device)}
@@ -48,6 +49,9 @@ class Adam:
     @torch.no_grad()
     def step(self, skipped: Container[Tensor] = frozenset()) -> None:
         """Apply the gradients, then release them. The `skipped` parameters keep their values and their gradients."""
+        if self._max_norm:
+            parameters = [p for group in self._groups.values() for p in group.values() if p not in skipped]
+            torch.nn.utils.clip_grad_norm_(parameters, self._max_norm)
         for learning_rate, all_parameters in self._groups.items():
             group = {name: parameter for name, parameter in all_parameters.items() if parameter not in skipped}
             if gradients := {name: p.grad for name, p in group.items() if p.grad is not None}:

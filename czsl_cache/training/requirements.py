@@ -13,7 +13,7 @@ from ..errors import UserError, create_unknown_name_error
 from ..heads import Head
 from ..heads.registry import get_builtin_heads
 from ..images.views import VIEW_PATTERN
-from ..settings import Settings
+from ..settings import LORA_LEARNING_RATE, Settings
 
 _GENERAL_KINDS = ("pooled", "grid")
 """Stored by default even if no default recipe reads them, for other settings and users' heads."""
@@ -23,7 +23,10 @@ def resolve_settings(
     head_class: type[Head], values: SettingValues, backbone: BackboneSpec, train_count: int | None = None
 ) -> Settings:
     """Return the head's defaults for a backbone and, if known, a number of training images, under `values`."""
-    return head_class.Settings.check(head_class.get_defaults(values, backbone, train_count) | values)
+    defaults = head_class.get_defaults(values, backbone, train_count)
+    if values.get("finetune") == "lora":
+        defaults = {"finetune_lr": LORA_LEARNING_RATE} | defaults
+    return head_class.Settings.check(defaults | values)
 
 
 def find_missing_feature(features: Iterable[Feature], backbone: BackboneSpec) -> str | None:

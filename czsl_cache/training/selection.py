@@ -34,6 +34,8 @@ def resolve_cached_settings(cached: CachedDataset, head_class: type[Head], value
         origin = "imported for" if store.is_imported else "of"
         raise NotCachedError(f"This head {reason}, which the cache {origin} {store.name} does not provide.")
     head_class.check_settings_active(settings, store.spec.has_text_tower)
+    if settings.trains_backbone and store.is_imported:
+        raise UserError(f"`finetune` needs the network, and the cache has only imported features of {store.name}.")
     if not settings.trains_backbone:
         cached.require_features(head_class.features(settings))
     return settings
@@ -73,11 +75,16 @@ def select_store(
     """Return `dataset` joined to the store that has the recipe's features. Raise `UserError` if none or several do."""
     name = canonicalize_name(recipe.backbone or head_class.get_spec().backbone)
     settings = head_class.Settings.check(recipe.settings)
+    stores = list_dataset_stores(folders.cache, dataset)
     if settings.trains_backbone:
+        if recipe.backbone is None:
+            candidates = [CachedDataset(dataset, keys, store, device) for store in stores if not store.is_imported]
+            pretrained = [cached for cached in candidates if cached.backbone_name == cached.store.name]
+            name = _select_backbone(head_class, recipe.settings, pretrained) or name
         store = Store.create_for_backbone(folders.cache, load_backbone(recipe.backbone or name))
         return CachedDataset(dataset, keys, store, device)
 
-    stores = [store for store in list_dataset_stores(folders.cache, dataset) if recipe.store in (None, store.id)]
+    stores = [store for store in stores if recipe.store in (None, store.id)]
     if recipe.store and not stores:
         raise NotCachedError(
             f"{folders.cache} lacks the store {recipe.store} of {name}, which the recipe names. Extract or import "
@@ -120,7 +127,8 @@ def _select_backbone(head_class: type[Head], values: SettingValues, candidates: 
         settings = resolve_settings(head_class, values, cached.store.spec)
         if find_incompatibility(head_class, settings, cached.store.spec):
             continue
-        if any(not cached.get_table(feature).is_missing.all() for feature in head_class.features(settings)):
+        rows = cached.dataset.get_all_rows(TRAIN)  # A fine-tuned run stores the features of val and test alone.
+        if any(not cached.get_table(feature).is_missing[rows].all() for feature in head_class.features(settings)):
             usable_stores.append(cached.store)
 
     for name in (head_class.get_spec().backbone, Head.get_spec().backbone):

@@ -1,6 +1,6 @@
 """Where a head's features come from, and a head joined to its source."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 from ..cache.cached_dataset import CachedDataset
 from ..cache.store import Feature
+from ..errors import UserError
 from ..evaluation.scoring import create_feature_loader
 from ..heads import Batch, Features, Head
 from ..runtime.transfers import copy_to_device
+
+TOTAL_LOSS = "loss"
 
 
 class FeatureSource(nn.Module):
@@ -87,5 +90,15 @@ class Model:
         for name, parameter in self.module.named_parameters():
             yield name, parameter, rates.get(parameter, self.source.learning_rate)
 
-    def compute_loss(self, batch: Batch) -> Tensor:
-        return self.head.loss(batch._replace(features=self.source(batch.features)))
+    def compute_losses(self, batch: Batch) -> dict[str, Tensor]:
+        """Return the loss under `loss`, and any terms of which it is the sum under `loss/NAME`."""
+        result = self.head.loss(batch._replace(features=self.source(batch.features)))
+        if isinstance(result, Tensor):
+            return {TOTAL_LOSS: result}
+        is_valid = isinstance(result, Mapping) and all(isinstance(x, Tensor) and x.ndim == 0 for x in result.values())
+        if not (is_valid and result):
+            raise UserError(
+                f"`loss` of {type(self.head).__name__} must return a scalar tensor, or a dictionary of them by name."
+            )
+        terms = {f"{TOTAL_LOSS}/{name}": term for name, term in result.items()}
+        return {TOTAL_LOSS: torch.stack([term.float() for term in terms.values()]).sum()} | terms

@@ -1,12 +1,13 @@
 """Optimisation steps: eager, or on a GPU replayed from a captured graph that has matched eager steps.
 
-The unit is a cycle: the steps that share one pass through the text tower, or else a single step. No cycle crosses the
-end of an epoch, so a checkpoint holds none of its state.
+The unit is a cycle: the steps that share one pass through the text tower or one update, or else a single step. No cycle
+crosses the end of an epoch, so a checkpoint holds none of its state.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import batched
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from ..heads.held_prompts import HeldPrompts
 from ..runtime.graphs import capture_graph, supports_graphs
 from ..runtime.logging import logger
 from .optimizer import Adam
-from .sources import Model
+from .sources import TOTAL_LOSS, Model
 
 WARMUP_CYCLE_COUNT = 3
 MAX_REPLAY_ERROR = 0.02
@@ -53,6 +54,8 @@ class TrainStep:
         self._full_cycle_count = 0
         self._device = model.head.context.device
         self.loss_sum = torch.zeros((), device=self._device)
+        self.cycle_losses: dict[str, Tensor] = {}
+        """The results of `Model.compute_losses` in each step of the last cycle, followed by zeros if it was short."""
         is_capturable = model.head.get_spec().capturable and model.source.capturable and supports_graphs(self._device)
         self._capture_stream = torch.Stream(self._device) if capture and is_capturable else None
         self._graph: _Graph | None = None
@@ -76,23 +79,36 @@ class TrainStep:
             self._run_eager_cycle(batches)
 
     def _run_eager_cycle(self, batches: Sequence[Batch]) -> None:
-        """The parameters of the held prompts are updated in the last step only, and all others in every step."""
+        """The parameters of the held prompts get only the cycle's last update, and all others get every one."""
         head = self.model.head
         held = HeldPrompts(head.encode_prompts)
         head.held_prompts = held
+        for values in self.cycle_losses.values():
+            values.zero_()
+        updates = list(batched(enumerate(batches), head.settings.accumulation_steps))
         try:
-            for step_number, batch in enumerate(batches, 1):
-                loss = self.model.compute_loss(batch)
-                loss.backward()
-                self.loss_sum += loss.detach()
-                if step_number < len(batches):
+            for update_number, steps in enumerate(updates, 1):
+                for step_index, batch in steps:
+                    self._accumulate_gradients(batch, step_index, len(steps))
+                if update_number < len(updates):
                     self.optimizer.step(skipped=held.get_parameters())
-            held.propagate_gradients(len(batches))
+            held.propagate_gradients(len(updates))
             self.optimizer.step()
         finally:
             head.held_prompts = None
-        if self._full_cycle_count == 1 and len(batches) == self._cycle_length > 1 and not held.is_used:
+        if self._full_cycle_count == 1 and len(batches) == self._cycle_length and len(updates) > 1 and not held.is_used:
             logger.warning("`text_interval` saves no time, because `loss` does not call `get_prompt_features`.")
+
+    def _accumulate_gradients(self, batch: Batch, step_index: int, step_count: int) -> None:
+        """Add the share of one of an update's `step_count` steps to the gradients, and record its losses."""
+        losses = self.model.compute_losses(batch)
+        loss = losses[TOTAL_LOSS]
+        (loss / step_count if step_count > 1 else loss).backward()
+        self.loss_sum += loss.detach()
+        for name, value in losses.items():
+            if name not in self.cycle_losses:
+                self.cycle_losses[name] = torch.zeros(self._cycle_length, device=self._device)
+            self.cycle_losses[name][step_index] = value.detach()
 
     def _run_on_capture_stream(self, batches: Sequence[Batch], stream: torch.Stream) -> None:
         """Take a warm-up cycle, or the cycle after them. Capture needs its kernels to have run on its stream."""
@@ -127,6 +143,7 @@ class TrainStep:
     def _collect_state(self) -> dict[tuple[str, str], Tensor]:
         """Return the tensors that a cycle modifies, by the group in which they are compared and by name."""
         state = {("the loss", ""): self.loss_sum}
+        state |= {("the loss", name): values for name, values in self.cycle_losses.items()}
         for name, parameter in self.model.module.named_parameters():
             state["the parameters", name] = parameter.detach()
         for name, buffer in self.model.module.named_buffers():

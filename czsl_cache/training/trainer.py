@@ -1,11 +1,13 @@
 """The stages of a run, from a recipe to its result."""
 
 import time
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from ..artifacts.loading import load_pair_features, restore_run, save_weights
 from ..artifacts.recipe import Recipe
@@ -14,7 +16,6 @@ from ..artifacts.run import (
     CHECKPOINT_FILE,
     RECORD_FILE,
     REFIT_FILE,
-    TENSORBOARD_DIRECTORY,
     WEIGHTS_FILE,
     Run,
     find_seed_runs,
@@ -34,9 +35,8 @@ from ..data.schema import OPEN_WORLD_LIMIT
 from ..errors import UserError, format_parameter
 from ..evaluation.scoring import compute_head_metrics, create_feature_loader
 from ..extraction.reproduction import is_import_reproducible
-from ..heads import Head
+from ..heads import Features, Head
 from ..heads.state import load_state
-from ..metrics.protocol import get_objective
 from ..runtime.device import get_device_name, get_dtype_name
 from ..runtime.logging import logger
 from ..settings import Settings
@@ -45,7 +45,8 @@ from ..tagging.assessment import Assessment, assess_head
 from ..tagging.model import NoveltyModel, TagModel
 from ..tagging.novelty import fit_novelty_model
 from ..tagging.outcomes import save_tag_outcomes
-from .loop import State, find_best_epoch, fit_model, refit_model
+from .epoch_log import flatten_epoch, format_epoch, open_tensorboard
+from .loop import Callback, State, find_best_epoch, fit_model, refit_model
 from .models import create_model
 from .resumption import find_earlier_run, format_run_name, list_default_directories
 from .selection import resolve_cached_settings
@@ -60,6 +61,10 @@ class TrainOptions:
     tensorboard: bool = False
     trained: Mapping[int, tuple[list[EpochRecord], State]] = field(default_factory=dict)
     """By seed, the epochs and best weights of a training that need not be repeated."""
+    on_step: Callback | None = None
+    on_epoch: Callback | None = None
+    given_settings: Collection[str] | None = None
+    """The settings that the user chose, if the recipe also names others."""
 
 
 class _TrainedHead(NamedTuple):
@@ -82,6 +87,8 @@ def train_recipe(
     settings = resolve_cached_settings(cached, recipe.load_head(), recipe.settings)
     seeds = recipe.seeds or [0]
     _check_request(cached.dataset, settings, seeds, options)
+    if table := recipe.load_feasibility(settings):
+        table.get_scores(cached.dataset.vocabulary)  # A missing pair is reported before training.
 
     definition = define_run(recipe, settings, cached)
     if out is None:
@@ -138,7 +145,9 @@ def _train_run(
         head = trained.head
         cached = trained.cached
         splits = [VAL, TEST] if is_tested or needs_test else [VAL]
-        assessment = assess_head(head, cached.dataset, splits, create_feature_loader(cached, head), trained.novelty)
+        load_features = create_feature_loader(cached, head)
+        table = recipe.load_feasibility(settings)
+        assessment = assess_head(head, cached.dataset, splits, load_features, trained.novelty, table)
         _save_assessment(run, head, cached, assessment)
 
         epoch = find_best_epoch(run.record.epochs)
@@ -166,6 +175,10 @@ def _train_run(
             val=metrics["val"],
             test=metrics.get("test"),
         )
+        if settings.metric_topk > 1:
+            run.record.result["topk"] = settings.metric_topk
+        if assessment.feasibility:
+            run.record.result["feasibility"] = assessment.feasibility
         if dataset.split_origin:
             run.record.result["split_policy"] = dataset.split_origin
         if dataset.leak_counts:
@@ -186,6 +199,8 @@ def _train_head(
     store_name = f"{cached.store.name} (imported)" if cached.store.is_imported else cached.store.name
     logger.info(f"Training {recipe.head} on {dataset.name} with {store_name}, seed {seed}, in {run.directory}")
     save_inputs(run, recipe, settings, cached)
+    if options.given_settings is not None:
+        run.record.given_settings = sorted(options.given_settings)
     model = create_model(recipe.load_head(), settings, cached, dataset, seed)
 
     if seed in options.trained:
@@ -193,32 +208,40 @@ def _train_head(
         load_state(model.head, state, cached.device)
     earlier_seconds = sum(epoch["seconds"] for epoch in run.record.epochs)
     if seed not in options.trained:
-        _fit_run(run, model, options.tensorboard)
+        _fit_run(run, model, options)
         cached = model.source.save(run.directory)
         run.record.cache = cached.store.describe()
-    novelty = fit_novelty_model(model.head, dataset, model.source.load_features)
+    load_cached_features = create_feature_loader(cached, model.head)
+
+    def load_features(rows: np.ndarray) -> Features:
+        """After fine-tuning, the cache has only val and test."""
+        has_train_rows = TRAIN in dataset.split[rows]
+        return model.source.load_features(rows) if has_train_rows else load_cached_features(rows)
+
+    novelty = fit_novelty_model(model.head, dataset, load_features)
     return _TrainedHead(model.head, cached, novelty, earlier_seconds)
 
 
-def _fit_run(run: Run, model: Model, tensorboard: bool) -> None:
+def _fit_run(run: Run, model: Model, options: TrainOptions) -> None:
     """Train with checkpoints and logs."""
-    with _create_summary_writer(run.directory) if tensorboard else nullcontext() as writer:
+    seed = run.record.seed
+    callbacks = [options.on_epoch] if options.on_epoch else []
 
-        def log_epoch(epochs: list[EpochRecord]) -> None:
-            run.record.epochs = epochs
-            run.save()
-            last = epochs[-1]
-            objective = get_objective(last["val"])
-            logger.info(f"epoch {last['epoch']}: loss {last['loss']:.3f}, val {objective:.1f}, {last['seconds']:.1f} s")
-            if writer:
-                writer.add_scalar("loss", last["loss"], last["epoch"])
-                for name, value in last["val"].items():
-                    if value is not None:
-                        writer.add_scalar(f"val/{name}", value, last["epoch"])
+    def log_epoch(epochs: list[EpochRecord]) -> None:
+        run.record.epochs = epochs
+        run.save()
+        logger.info(format_epoch(epochs[-1], run.topk))
+        for callback in callbacks:
+            callback(flatten_epoch(epochs[-1], seed))
 
+    with ExitStack() as stack:
+        if options.tensorboard:
+            callbacks.append(stack.enter_context(open_tensorboard(run.directory)))
         dataset = model.source.cached.dataset
         checkpoint = run.directory / CHECKPOINT_FILE
-        run.record.epochs = fit_model(model, dataset, run.record.seed, checkpoint=checkpoint, on_epoch_end=log_epoch)
+        run.record.epochs = fit_model(
+            model, dataset, seed, checkpoint=checkpoint, on_epoch_end=log_epoch, on_step=options.on_step
+        )
 
 
 def _save_assessment(run: Run, head: Head, cached: CachedDataset, assessment: Assessment) -> None:
@@ -239,11 +262,3 @@ def _compute_metrics(head: Head, assessment: Assessment) -> dict[str, WorldMetri
     for (split, world), outcomes in assessment.outcomes.items():
         metrics.setdefault(split, {})[world] = compute_head_metrics(head, outcomes)
     return metrics
-
-
-def _create_summary_writer(run_directory: Path) -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise UserError(f"{format_parameter('tensorboard')} needs TensorBoard: pip install tensorboard") from error
-    return SummaryWriter(run_directory / TENSORBOARD_DIRECTORY)

@@ -202,7 +202,7 @@ def test_packed_linear_maps_equal_f_linear_when_operators_work_fail_or_are_missi
 
 
 def test_the_first_convolution_of_a_timm_network_runs_in_float32(monkeypatch):
-    backbone = Timm("test", "test_resnet", timm.create_model("test_resnet", num_classes=0))
+    backbone = Timm("test", timm.create_model("test_resnet", num_classes=0))
     dtypes = []
     convolve = F.conv2d
 

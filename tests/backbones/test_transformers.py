@@ -6,10 +6,9 @@ import json
 import numpy as np
 import open_clip
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
-from helpers import FAST_SETTINGS, TINY_CONFIG, create_head_and_batch
+from helpers import FAST_SETTINGS, OPEN_CLIP_CHANGES, TIMM_NAMES, create_head_and_batch, create_transformer
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -19,22 +18,14 @@ from timm.layers import resample_abs_pos_embed
 import czsl_cache
 from czsl_cache import UserError
 from czsl_cache.backbones.base import Backbone, normalize_pixels
-from czsl_cache.backbones.clip import Clip
-from czsl_cache.backbones.convert import apply_lora, merge_lora
 from czsl_cache.backbones.registry import canonicalize_name, load_backbone
 from czsl_cache.backbones.spec import BackboneSpec
-from czsl_cache.backbones.timm_models import Timm
 from czsl_cache.cache.store import Store
 from czsl_cache.extraction.encoder import PixelEncoder
 from czsl_cache.images.views import MAX_PATCHES, choose_patch_grid
 
 CPU = torch.device("cpu")
 KINDS = ["pooled", "layers", "spread", "grid", "tokens"]
-TIMM_NAMES = [
-    "vit_tiny_patch16_224", "vit_base_patch16_siglip_224", "vit_small_patch14_reg4_dinov2",
-    "deit_tiny_distilled_patch16_224", "eva02_tiny_patch14_224", "vit_small_patch16_dinov3", "beit_base_patch16_224",
-]  # fmt: skip
-OPEN_CLIP_CHANGES = {"standard": {}, "layer-scale": {"ls_init_value": 0.5}, "average": {"pool_type": "avg"}}
 SIGLIP_WORDS = ["<pad>", "<eos>", "<unk>", "a", "photo", "of", "object", "red", "blue", "green", "circle", "square"]
 SIGLIP_CONFIG = {
     "embed_dim": 32,
@@ -44,17 +35,6 @@ SIGLIP_CONFIG = {
     "text_cfg": open_clip.get_model_config("ViT-B-16-SigLIP2")["text_cfg"]
     | {"context_length": 12, "vocab_size": len(SIGLIP_WORDS), "width": 32, "heads": 2, "layers": 2},
 }
-
-
-def create_backbone(name):
-    torch.manual_seed(0)
-    if name in TIMM_NAMES:
-        return Timm(name, name, timm.create_model(name, num_classes=0, depth=3, embed_dim=48, num_heads=2))
-    config = TINY_CONFIG | {"quick_gelu": False}
-    config["vision_cfg"] = config["vision_cfg"] | OPEN_CLIP_CHANGES[name]
-    network = open_clip.CLIP(**config)
-    network.visual.preprocess_cfg = vars(open_clip.transform.PreprocessCfg(size=network.visual.image_size))
-    return Clip(name, network, config)
 
 
 def create_images(sizes):
@@ -73,7 +53,7 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("name", [*TIMM_NAMES, *OPEN_CLIP_CHANGES])
 def test_every_kind_equals_that_of_the_librarys_forward_pass(name):
-    backbone = create_backbone(name)
+    backbone = create_transformer(name)
     images = create_images([(50, 40), (30, 60)])
     outputs = []
     actual, bfloat16_features = (
@@ -96,7 +76,7 @@ def test_every_kind_equals_that_of_the_librarys_forward_pass(name):
 
 @pytest.mark.parametrize("name", [*TIMM_NAMES[:-1], *OPEN_CLIP_CHANGES])
 def test_the_aspect_view_of_mixed_shapes_equals_the_library_at_each_images_size(name):
-    backbone = create_backbone(name)
+    backbone = create_transformer(name)
     images = create_images([(136, 102), (50, 50), (30, 90), (68, 51)])
     weights = backbone.identity["weights"]
     actual = encode_view(backbone, images, "aspect")
@@ -112,36 +92,6 @@ def test_the_aspect_view_of_mixed_shapes_equals_the_library_at_each_images_size(
         assert_close(pooled, network(normalize_pixels(torch.tensor(pixels[None]), backbone.preprocess))[0])
     del backbone.identity
     assert backbone.identity["weights"] == weights
-
-
-@pytest.mark.parametrize(
-    "name", ["vit_tiny_patch16_224", "eva02_tiny_patch14_224", "beit_base_patch16_224", "standard"]
-)
-def test_adapters_start_at_the_frozen_features_and_merge_without_a_change(name):
-    backbone = create_backbone(name)
-    tower = backbone.create_tower()
-    weight_names = set(tower.state_dict())
-    images = torch.randn(2, 3, *backbone.preprocess.shape)
-    frozen = tower(images, KINDS)
-
-    apply_lora(tower, rank=2, block_count=1)
-    torch.testing.assert_close(tower(images, KINDS), frozen)
-    adapters = {key: value for key, value in tower.named_parameters() if value.requires_grad}
-    assert {key.rpartition(".")[2] for key in adapters} == {"down", "up"}
-    assert all(f"blocks.{backbone.layout.depth - 1}." in key for key in adapters)
-
-    tower(images)["pooled"][:, 0].sum().backward()
-    assert all(value.grad.any() for key, value in adapters.items() if key.endswith(".up"))
-    with torch.no_grad():
-        for value in adapters.values():
-            value += 0.1 * torch.randn_like(value)
-        adapted = tower(images, KINDS)
-    assert not torch.allclose(adapted["pooled"], frozen["pooled"], atol=1e-3)
-
-    merge_lora(tower)
-    assert set(tower.state_dict()) == weight_names
-    assert_close(backbone.compute_reference(images), adapted["pooled"])
-    assert_close(backbone.create_inference_tower(CPU, torch.float32)(images, KINDS), adapted)
 
 
 @given(st.integers(1, 20_000), st.integers(1, 20_000))

@@ -72,7 +72,7 @@ def test_timm_crop_modes(tmp_path, mode, input_size, crop_pct):
 def test_networks_with_several_scales(architecture):
     network = timm.create_model(architecture, num_classes=0)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
-    assert_same_as_library(Timm(architecture, architecture, network), transform, network)
+    assert_same_as_library(Timm(architecture, network), transform, network)
 
 
 def test_a_network_that_does_not_take_rgb_images_is_refused(tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def test_runs_filters_sorts_and_exports(cached_cli):
     for name in ("t.csv", "t.md", "t.tex"):
         cli("runs", "--out", name)
     assert "lr" in read_rows("t.csv")[0] and "epochs" not in read_rows("t.csv")[0]
-    assert r"a\_b\|c\&d" in Path("t.md").read_text() and r"a\_b\textbar{}c\&d" in Path("t.tex").read_text()
+    assert r"a\_b\|c\&d" in Path("t.md").read_text() and "csp, lr=0.1 &" in Path("t.tex").read_text()
     for format_name, name in (("markdown", "t.md"), ("latex", "t.tex"), ("csv", "t.csv")):
         assert cli("runs", "--format", format_name).out == Path(name).read_bytes().decode("utf-8-sig")
     assert "--where takes" in cli.get_refusal("runs", "--where", "lr")

@@ -1,14 +1,13 @@
 """Steps that share one pass through the text tower."""
 
 import copy
-import re
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import FEW_STEPS, ROOT, create_test_model, format_set_options, get_deterministic_settings
+from helpers import FEW_STEPS, create_test_model, format_set_options, get_deterministic_settings
 
 from czsl_cache.backbones.text.tower import TextTower
 from czsl_cache.heads.state import prepare_head
@@ -17,6 +16,52 @@ from czsl_cache.training.sampler import BatchSampler
 from czsl_cache.training.step import TrainStep
 
 INTERVAL = 3
+PROMPT_HEAD = """\
+import numpy as np
+import torch.nn.functional as F
+from torch import nn
+
+from czsl_cache.heads import Head
+from czsl_cache.heads.prompts import SoftPrompts, compute_clip_logits
+from czsl_cache.settings import PromptSettings
+
+
+class PromptHead(Head):
+    Settings = PromptSettings
+    text_use = "required"
+
+    def __init__(self, settings, context):
+        super().__init__(settings, context)
+        self.attrs = nn.Parameter(self.tower.word_vectors(self.attr_words))
+        self.objs = nn.Parameter(self.tower.word_vectors(self.obj_words))
+        self.project = nn.Linear(self.tower.dim, 2 * self.tower.dim)
+        # Two groups of prompts: "a photo of [attr]" and "a photo of [obj]".
+        self.prompts = SoftPrompts(self.tower, {"attrs": len(self.attrs), "objs": len(self.objs)})
+        self.prompts.add(("attrs", np.arange(len(self.attrs))))
+        self.prompts.add(("objs", np.arange(len(self.objs))))
+
+    def encode_prompts(self):
+        attrs, objs = self.prompts({"attrs": self.attrs, "objs": self.objs})
+        return {"attrs": attrs, "objs": objs}
+
+    def compute_logits(self, features, texts):
+        attr, obj = self.project(features["pooled"].float()).chunk(2, dim=1)
+        return compute_clip_logits(self, attr, texts["attrs"]), compute_clip_logits(self, obj, texts["objs"])
+
+    def loss(self, batch):
+        attr, obj = self.compute_logits(batch.features, self.get_prompt_features())
+        return F.cross_entropy(attr, batch.attr) + F.cross_entropy(obj, batch.obj)
+
+    def scorer(self, pairs):
+        attrs, objs = self.words_of(pairs)
+        texts = self.encode_prompts()
+
+        def score(features):
+            attr, obj = self.compute_logits(features, texts)
+            return attr.log_softmax(1)[:, attrs] + obj.log_softmax(1)[:, objs]
+
+        return score
+"""
 
 
 @pytest.fixture
@@ -120,42 +165,41 @@ def test_a_resumed_run_has_the_weights_of_an_uninterrupted_one(settings, create_
 
 
 @pytest.fixture
-def train_documented_head(cached_cli, dataset_directory, tiny_backbone):
-    """Return the arguments that train the tutorial's prompt head, which is saved in the working directory."""
-    tutorial = (ROOT / "docs/own-head.md").read_text("utf-8")
-    Path("prompt_head.py").write_text(re.search(r"`prompt_head.py`:\n\n```python\n(.*?)```", tutorial, re.S)[1])
+def train_own_head(cached_cli, dataset_directory, tiny_backbone):
+    """Return the arguments that train a user's prompt head, which is saved in the working directory."""
+    Path("prompt_head.py").write_text(PROMPT_HEAD)
     inputs = ["--head", "prompt_head.py:PromptHead", "--data", dataset_directory, "--backbone", tiny_backbone]
     return ["train", *inputs, *format_set_options(FEW_STEPS | {"text_interval": INTERVAL})]
 
 
-def test_the_documented_prompt_head_trains_and_evaluates(train_documented_head, cached_cli):
-    result = cached_cli.run_json(*train_documented_head)
+def test_a_users_prompt_head_trains_and_evaluates(train_own_head, cached_cli):
+    result = cached_cli.run_json(*train_own_head)
     assert cached_cli.run_json("eval", result["run"]).items() >= result["test"]["closed"].items()
 
 
-def test_a_parameter_that_prompts_and_images_share_waits_for_the_end_of_the_cycle(train_documented_head, cached_cli):
+def test_a_parameter_that_prompts_and_images_share_waits_for_the_end_of_the_cycle(train_own_head, cached_cli):
     """An earlier update would modify a weight that the held graph has saved for its backward pass."""
     path = Path("prompt_head.py")
     shared_projection = 'return {"attrs": self.project(attrs)[:, : self.tower.dim], "objs": objs}'
     path.write_text(path.read_text().replace('return {"attrs": attrs, "objs": objs}', shared_projection))
     assert shared_projection in path.read_text()
-    assert cached_cli.run_json(*train_documented_head)["epoch"] >= 1
+    assert cached_cli.run_json(*train_own_head)["epoch"] >= 1
 
 
-def test_an_interval_without_encode_prompts_is_refused(train_documented_head, cached_cli):
+def test_an_interval_without_encode_prompts_is_refused(train_own_head, cached_cli):
     path = Path("prompt_head.py")
     path.write_text(path.read_text().replace("encode_prompts", "encode_words"))
-    assert "PromptHead has no `encode_prompts`" in cached_cli.get_refusal(*train_documented_head)
+    assert "PromptHead has no `encode_prompts`" in cached_cli.get_refusal(*train_own_head)
 
 
 @pytest.mark.parametrize("result", ["attrs, objs", '{"attrs": attrs, "objs": objs, "scale": 1.0}'])
-def test_prompt_features_of_another_type_are_refused(result, train_documented_head, cached_cli):
+def test_prompt_features_of_another_type_are_refused(result, train_own_head, cached_cli):
     path = Path("prompt_head.py")
     path.write_text(path.read_text().replace('{"attrs": attrs, "objs": objs}', result))
-    assert "dictionary of tensors" in cached_cli.get_refusal(*train_documented_head)
+    assert "dictionary of tensors" in cached_cli.get_refusal(*train_own_head)
 
 
-def test_a_loss_that_encodes_its_prompts_at_every_step_is_reported_once(train_documented_head, cached_cli):
+def test_a_loss_that_encodes_its_prompts_at_every_step_is_reported_once(train_own_head, cached_cli):
     path = Path("prompt_head.py")
     path.write_text(path.read_text().replace("self.get_prompt_features()", "self.encode_prompts()"))
-    assert cached_cli(*train_documented_head).err.count("does not call `get_prompt_features`") == 1
+    assert cached_cli(*train_own_head).err.count("does not call `get_prompt_features`") == 1

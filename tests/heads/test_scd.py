@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from helpers import FAST_SETTINGS, assert_same_loss_and_gradients, create_head_and_batch, format_set_options
 
 import czsl_cache
+from czsl_cache.backbones.tuning import Tuning
 from czsl_cache.heads import Batch
 from czsl_cache.heads.scd import _sample_semi_negatives
-from czsl_cache.storage.tensors import read_tensors
 
 # With more negatives than the batch has images, all are sampled and the loss is deterministic.
 DETERMINISTIC_SETTINGS = {"precision": "float32", "dropout": 0, "negatives": 40, "batch_size": 10, "alpha": 0.7}
@@ -132,7 +132,7 @@ def test_fine_tuning_changes_its_stages_and_its_run_loads_as_a_backbone(cli, dat
         "train", "--head", "scd", "--data", dataset_copy, *format_set_options(settings | tuning), "--out", "tuned"
     )
     assert cli.run_json("eval", "tuned")["auc"] == result["test"]["closed"]["auc"]
-    tuned, _ = read_tensors(dataset_copy.parent / "tuned/backbone.safetensors")
+    (tuned,) = Tuning.read(dataset_copy.parent / "tuned/backbone.safetensors").updates
     pretrained = timm.create_model("resnet18.tv_in1k", pretrained=True).state_dict()
     changed = {name.split(".")[0] for name in tuned if not torch.equal(tuned[name], pretrained[name])}
     assert changed == ({"layer4"} if stages == "last" else {"conv1", "bn1", "layer1", "layer2", "layer3", "layer4"})

@@ -8,6 +8,7 @@ attends to itself and to a short path, and a layer is a single batched attention
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -83,6 +84,12 @@ class Branch:
         self.ends = torch.from_numpy(ends).to(device)
         self.context = torch.from_numpy(context.clip(0).ravel()).to(device)
         self.mask = torch.from_numpy(mask[:, None]).to(device)
+        self._token_nodes = np.where(prompts == PADDING, len(row), node)
+
+    @cached_property
+    def token_nodes(self) -> Tensor:
+        """The node of each token [prompts, tokens]. Padding has the index after the last node."""
+        return torch.from_numpy(self._token_nodes).to(self.rows.device)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,11 +1,12 @@
 """CLIP's frozen text tower, saved in the store so that training needs neither the backbone nor a download."""
 
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from ...errors import UserError
 from ...runtime.onednn import Activation
 from ...storage.tensors import read_tensors
 from ..blocks import FrozenLayerNorm, build_blocks
-from .prompt_tree import Branch, PromptTree, pad_prompts
+from .prompt_tree import PADDING, Branch, PromptTree, pad_prompts
 
 TEXT_TOWER_FILE = "text.safetensors"
 ACTIVATION_BYTES = 3.5e9
@@ -125,15 +126,45 @@ class TextTower:
 
     def encode_tokens(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         """Return the unit features of fixed prompts, which are token IDs without the start and end tokens."""
+        tree = PromptTree(self._complete_prompts(prompts), self.device)
+        return self.encode(self._weights["token_embedding.weight"].to(self.device), tree)
+
+    def encode_text_states(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Return each token's final state [texts, tokens, width], and the mask [texts, tokens] of those that exist.
+
+        A text's tokens include its start and end tokens. The states of the padding are 0.
+        """
+        prompts = self._complete_prompts(list(map(self.tokenize, texts)))
+        table = self._weights["token_embedding.weight"].to(self.device)
+        states = self.encode_states(table, PromptTree(prompts, self.device))
+        return states, torch.from_numpy(prompts != PADDING).to(self.device)
+
+    def _complete_prompts(self, prompts: Sequence[Sequence[int]]) -> np.ndarray:
+        """Add the start token, the end token and padding. Raise `UserError` if a prompt exceeds the context."""
         if max(map(len, prompts)) + 2 > len(self._positions):
             text = _load_tokenizer().decode(max(prompts, key=len))
-            raise UserError(f"The prompt '{text[:80]}…' exceeds CLIP's token limit. Shorten its labels.")
-        tree = PromptTree(pad_prompts([[self.start, *prompt, self.end] for prompt in prompts]), self.device)
-        return self.encode(self._weights["token_embedding.weight"].to(self.device), tree)
+            limit = len(self._positions) - 2
+            raise UserError(
+                f"The prompt '{text[:80]}…' exceeds CLIP's token limit of {limit}. Shorten its text or labels."
+            )
+        return pad_prompts([[self.start, *prompt, self.end] for prompt in prompts])
 
     def encode(self, table: Tensor, tree: PromptTree) -> Tensor:
         """Return the unit features [prompts, dim] of a tree whose token vectors are the rows of `table`."""
-        features = table.new_empty(len(tree.order), self.dim)
+        return self._encode_tree(table, tree, self._compute_features)
+
+    def encode_states(self, table: Tensor, tree: PromptTree) -> Tensor:
+        """Return the states [prompts, tokens, width] after the final norm, with 0 for padding."""
+        return self._encode_tree(table, tree, self._compute_states)
+
+    def project_states(self, states: Tensor) -> Tensor:
+        """Map states to unit vectors of the joint space. That of a prompt's end token is the prompt's feature."""
+        return F.normalize(states @ self._projection, dim=-1)
+
+    def _encode_tree(
+        self, table: Tensor, tree: PromptTree, encode_branch: Callable[[Tensor, Branch], Tensor]
+    ) -> Tensor:
+        outputs = None
         node_count = 0
         offset = 0
         for branch in tree.branches:
@@ -141,16 +172,28 @@ class TextTower:
             node_count += len(branch)
             with torch.autocast(self.device.type, enabled=False):
                 if x.requires_grad and node_count > self.capacity:
-                    output = checkpoint(self._encode_branch, x, branch, use_reentrant=False, preserve_rng_state=False)
+                    output = checkpoint(encode_branch, x, branch, use_reentrant=False, preserve_rng_state=False)
                 else:
-                    output = self._encode_branch(x, branch)
-                features.index_copy_(0, tree.order[offset : offset + len(output)], output)
+                    output = encode_branch(x, branch)
+                if outputs is None:
+                    outputs = output.new_empty(len(tree.order), *output.shape[1:])
+                outputs.index_copy_(0, tree.order[offset : offset + len(output)], output)
             offset += len(output)
-        return features
+        assert outputs is not None
+        return outputs
 
-    def _encode_branch(self, x: Tensor, branch: Branch) -> Tensor:
+    def _compute_features(self, x: Tensor, branch: Branch) -> Tensor:
+        return self.project_states(self._run_blocks(x, branch, branch.ends))
+
+    def _compute_states(self, x: Tensor, branch: Branch) -> Tensor:
+        padded = F.pad(self._run_blocks(x, branch, None), (0, 0, 0, 1))
+        return F.embedding(branch.token_nodes, padded)
+
+    def _run_blocks(self, x: Tensor, branch: Branch, output_nodes: Tensor | None) -> Tensor:
+        """Return the normalised final states of `output_nodes`, or of all nodes."""
         x = x + self._positions[branch.depth]
         attend = partial(branch.attend, head_count=self._head_count)
         for depth, block in enumerate(self._blocks, 1):
-            x = block(x, attend, branch.ends if depth == len(self._blocks) else None)
-        return F.normalize(self._output_norm(x) @ self._projection, dim=-1)
+            x = block(x, attend, output_nodes if depth == len(self._blocks) else None)
+        states: Tensor = self._output_norm(x)
+        return states

@@ -1,4 +1,4 @@
-"""The template's variables for one run: metrics, accuracy by pair, confusions and example images."""
+"""The template's variables for one run or score file: metrics, accuracy by pair, confusions and example images."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -7,13 +7,16 @@ import numpy as np
 
 from ...artifacts.run import Run
 from ...data.builtin import DIRECTORY_NAMES, get_dataset_directory
-from ...data.dataset import SPLITS, Dataset
+from ...data.dataset import SPLITS
+from ...data.schema import LabelSchema
 from ...directories import Folders
+from ...display.results import has_compositional_split
 from ...images.reader import ImageReader
 from ...images.thumbnails import encode_thumbnail
 from ...metrics.bootstrap import bootstrap_metric, compute_interval
 from ...metrics.outcomes import SEEN, UNSEEN
 from ...metrics.protocol import Margins, compute_harmonic_means, compute_metrics
+from ..sources import ScoredSplit
 
 MAX_MATRIX_LABELS = 20
 MAX_ERRORS = 16
@@ -23,23 +26,24 @@ MAX_MATCHES = 4
 TemplateVariables = dict[str, object]
 
 
-def describe_run(run: Run, split: str, world: str, folders: Folders) -> TemplateVariables:
-    """Return the run's metrics, and its predictions at the bias with the best harmonic mean."""
-    dataset = run.labels.dataset
-    outcomes = run.load_outcomes(split, world)
+def describe_scores(scored: ScoredSplit, split: str, folders: Folders) -> TemplateVariables:
+    """Return the metrics, and the top predictions at the bias with the best harmonic mean."""
+    schema = scored.schema
+    run = scored.run
+    outcomes = scored.outcomes
     margins = Margins.from_outcomes(outcomes)
     truth = outcomes.truth
     biases, seen, unseen = margins.compute_curve()
     bias = float(biases[np.nan_to_num(compute_harmonic_means(seen, unseen)).argmax()])
     predicted = outcomes.predict_pairs(bias)[:, 0]
-    load_thumbnail = _create_thumbnail_loader(run, split, folders)
+    load_thumbnail = _create_thumbnail_loader(run, split, folders) if run else None
 
     def format_pair(pair: int) -> str:
-        return " ".join(dataset.vocabulary.names(pair))
+        return " ".join(schema.names(pair))
 
     def describe_image(row: int, pair: int) -> TemplateVariables:
         labels = {"truth": format_pair(truth[row]), "predicted": format_pair(pair), "is_correct": truth[row] == pair}
-        return load_thumbnail(row) | labels
+        return load_thumbnail(row) | labels if load_thumbnail else labels
 
     pairs, first_rows, inverse, counts = np.unique(truth, return_index=True, return_inverse=True, return_counts=True)
     accuracies = 100 * np.bincount(inverse, predicted == truth) / counts
@@ -52,26 +56,28 @@ def describe_run(run: Run, split: str, world: str, folders: Folders) -> Template
         rows = np.flatnonzero(outcomes.pairs[:, UNSEEN, 0] == pair)
         rows = rows[np.argsort(top_scores[rows, SEEN] - top_scores[rows, UNSEEN], kind="stable")[:MAX_MATCHES]]
         matches.append((format_pair(pair), [describe_image(row, pair) for row in rows]))
+    metrics = compute_metrics(outcomes, schema.encoding)
     return {
-        "name": str(run.directory),
-        "record": run.record,
-        "metrics": compute_metrics(outcomes, dataset.encoding),
+        "name": str(scored.path),
+        "run": run,
+        "metrics": metrics,
+        "is_compositional": has_compositional_split(run.result.get("split_policy") if run else None, metrics["auc"]),
         "interval": compute_interval(margins.compute_auc(), bootstrap_metric([[margins]], np.arange(len(truth)), 500)),
         "bias": bias,
         "pairs": [
             (format_pair(pairs[index]), "unseen" if is_unseen[index] else "seen", counts[index], accuracies[index])
             for index in np.argsort(accuracies, kind="stable")
         ],
-        "confusions": list(_compute_confusions(dataset, truth, predicted)),
+        "confusions": list(_compute_confusions(schema, truth, predicted)),
         "errors": [describe_image(row, predicted[row]) for row in error_rows],
         "matches": matches,
     }
 
 
-def _compute_confusions(dataset: Dataset, truth: np.ndarray, predicted: np.ndarray) -> Iterator[TemplateVariables]:
+def _compute_confusions(schema: LabelSchema, truth: np.ndarray, predicted: np.ndarray) -> Iterator[TemplateVariables]:
     """Yield a confusion matrix of the attributes and one of the objects, over the labels with the most errors."""
-    decode = dataset.encoding.decode
-    label_names = (dataset.attrs, dataset.objs)
+    decode = schema.encoding.decode
+    label_names = (schema.attrs, schema.objs)
     columns = zip(("Attribute", "Object"), label_names, decode(truth), decode(predicted), strict=True)
     for title, names, targets, predictions in columns:
         counts = Counter(zip(targets.tolist(), predictions.tolist(), strict=True))

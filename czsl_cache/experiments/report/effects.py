@@ -1,35 +1,36 @@
 """The effect of each setting on a sweep's objective."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ...artifacts.records import TrialRecord
 from ...artifacts.run import Run
 from ...cache.store import Store
+from ...storage.paths import slugify
+from ..naming import format_setting_value
 from ..tables import find_differing_settings
-from .charts import Chart, build_chart
+from .charts import Chart, Series
 
 SIGNIFICANCE_LEVEL = 0.05
 MIN_RESIDUAL_DEGREES = 5
 _MAX_DISCRETE_LEVELS = 6
 """A numeric setting with more values is plotted on a continuous axis, and analysed by thirds."""
-_TICK_COUNT = 4
 
 
 class Effect(NamedTuple):
     name: str
     share: float | None
-    plot: Chart | None
+    chart: Chart
 
 
 class _Factor(NamedTuple):
-    """For one setting, each trial's level index and x coordinate, and the tick labels by x coordinate."""
+    """For one setting, each trial's level index and x value."""
 
     level_indices: np.ndarray
     x: np.ndarray
-    x_labels: dict[float, str]
+    x_axis: Literal["linear", "log"] | list[str]
 
 
 def _compute_max_gap(levels: np.ndarray) -> float:
@@ -40,19 +41,18 @@ def _build_factor(samples: list[Any]) -> _Factor:
     """`samples` has the setting's value in each trial."""
     is_numeric = all(type(value) in (int, float) for value in samples)
     if not is_numeric:
-        samples = [str(value) for value in samples]
+        samples = list(map(format_setting_value, samples))
     levels, level_indices = np.unique(samples, return_inverse=True)
     if not is_numeric or len(levels) <= _MAX_DISCRETE_LEVELS:
-        labels = {float(index): str(level) for index, level in enumerate(levels)}
-        return _Factor(level_indices, level_indices.astype(float), labels)
+        labels = list(map(format_setting_value, levels.tolist()))
+        return _Factor(level_indices, np.array(labels)[level_indices], labels)
 
     # The axis is logarithmic if that spreads the values more evenly.
     is_log = levels[0] > 0 and _compute_max_gap(np.log(levels)) < _compute_max_gap(levels)
     x = np.log10(samples) if is_log else np.array(samples, float)
-    labels = {tick: f"{10**tick if is_log else tick:.2g}" for tick in np.linspace(x.min(), x.max(), _TICK_COUNT)}
     thirds = np.searchsorted(np.quantile(x, [1 / 3, 2 / 3]), x)
     _, level_indices = np.unique(thirds, return_inverse=True)
-    return _Factor(level_indices, x, labels)
+    return _Factor(level_indices, np.array(samples), "log" if is_log else "linear")
 
 
 def find_inactive_settings(run: Run, trials: Sequence[TrialRecord]) -> set[str]:
@@ -105,7 +105,7 @@ def _estimate_variance_shares(values: np.ndarray, groups: Sequence[np.ndarray]) 
 
 
 def compute_effect_sizes(trials: Sequence[TrialRecord], objective: str, inactive: Collection[str] = ()) -> list[Effect]:
-    """Return each varied setting's plot, and the share of the objective's variance that no other setting explains.
+    """Return each varied setting's chart, and the share of the objective's variance that no other setting explains.
 
     A setting's levels are its values, or its low, middle and high thirds where it has many. The largest share
     comes first. A share is None where the trials do not establish an effect.
@@ -121,9 +121,12 @@ def compute_effect_sizes(trials: Sequence[TrialRecord], objective: str, inactive
     shares = _estimate_variance_shares(values, [factor.level_indices for factor in factors])
 
     effects = []
-    for name, (_, x, labels), share in zip(names, factors, shares, strict=True):
+    for name, (_, x, x_axis), share in zip(names, factors, shares, strict=True):
         title = f"{name}: " + ("no effect established" if share is None else f"{share:.0%} of the variance")
-        series = [(0, x[is_complete], values[is_complete]), (1, x[~is_complete], values[~is_complete])]
-        plot = build_chart(title, name, objective, series, has_lines=False, x_labels=labels)
-        effects.append(Effect(name, share, plot))
+        series = [
+            Series("finished", 0, x[is_complete].tolist(), values[is_complete].tolist()),
+            Series("pruned, at its best value", 1, x[~is_complete].tolist(), values[~is_complete].tolist()),
+        ]
+        chart = Chart(f"effect-{slugify(name)}", title, name, objective, series, x_axis, has_lines=False)
+        effects.append(Effect(name, share, chart))
     return sorted(effects, key=lambda effect: -(effect.share or 0))

@@ -1,69 +1,103 @@
-"""Assembling the report."""
+"""Assembling the report: its page, and its charts as files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from ...artifacts.run import SWEEP_FILE, SWEEP_FORMAT, Run, load_finished_runs
+from ...artifacts.run import SWEEP_FILE, SWEEP_FORMAT, load_finished_runs
 from ...directories import Folders
 from ...display.pages import render_page
-from ...metrics.protocol import Margins
 from ...storage.documents import read_json
+from ...storage.outputs import hash_file
+from ...storage.paths import slugify
+from ..grouping import group_files, group_runs
+from ..naming import Group, name_groups
+from ..sources import ScoredSplit, load_sources
 from ..tables import find_differing_settings
-from . import charts
-from .charts import Chart, build_chart
-from .details import describe_run
+from .charts import Chart, format_points, get_colour, render_chart, render_inline_svg
+from .curves import NamedSeeds, build_curve_charts
+from .details import describe_scores
 from .effects import compute_effect_sizes, find_inactive_settings
-from .tags import describe_tags
-
-_MAX_EPOCH_TICKS = 10
+from .tags import build_precision_chart, describe_tags
 
 
-def render_report(directories: Sequence[Path], split: str | None, world: str, folders: Folders) -> str:
-    """Return the HTML page on runs and sweeps. Without `split`, it shows test if every run was scored on it."""
-    runs = []
-    sweeps = []
-    for directory in directories:
-        if (directory / SWEEP_FILE).exists():
-            sweep = read_json(directory / SWEEP_FILE, SWEEP_FORMAT)
-            directory = directory / Path(sweep["winner"]["run"]).name
-            inactive = find_inactive_settings(load_finished_runs(directory)[0], sweep["trials"])
-            sweeps.append(sweep | {"effects": compute_effect_sizes(sweep["trials"], sweep["objective"], inactive)})
-        runs += load_finished_runs(directory)
+class Report:
+    """A report on runs, sweeps and score files. Without `split`, it shows test if every run was scored on it."""
 
-    if not split:
-        split = "test" if all(run.result["test"] for run in runs) else "val"
-    curves = [Margins.from_outcomes(run.load_outcomes(split, world)).compute_curve() for run in runs]
-    series = [(index, 100 * unseen, 100 * seen) for index, (_, seen, unseen) in enumerate(curves)]
-    plots = [
-        build_chart("Seen against unseen accuracy", "unseen accuracy (%)", "seen accuracy (%)", series),
-        _build_epoch_chart(runs, "Training loss", "loss"),
-        _build_epoch_chart(runs, "Val AUC", "auc"),
-        _build_epoch_chart(runs, "Val tag accuracy", "tags"),
+    def __init__(self, paths: Sequence[Path], split: str | None, world: str | None) -> None:
+        self._sweeps: list[dict[str, Any]] = []
+        run_paths = [run_path for path in paths for run_path in self._expand_sweep(path)]
+        self._sources = load_sources(list(dict.fromkeys(run_paths)), split, world, prefers_test=True)
+        self._scored = [scored for seeds in self._sources.seeds for scored in seeds]
+        self._groups = _group_seeds(self._scored)
+        self._curve_charts = build_curve_charts(self._groups, self._sources.topk)
+
+    def _expand_sweep(self, path: Path) -> list[Path]:
+        """Return the runs of a sweep, whose effects are kept, or else `path`."""
+        if not (path / SWEEP_FILE).exists():
+            return [path]
+        sweep = read_json(path / SWEEP_FILE, SWEEP_FORMAT)
+        directories = [path / Path(result["run"]).name for result in sweep.get("runs", [sweep["winner"]])]
+        inactive = find_inactive_settings(load_finished_runs(directories[0])[0], sweep["trials"])
+        self._sweeps.append(sweep | {"effects": compute_effect_sizes(sweep["trials"], sweep["objective"], inactive)})
+        return directories
+
+    def list_source_ids(self) -> list[str]:
+        return [scored.run.id if scored.run else hash_file(scored.path) for scored in self._scored]
+
+    def render_page(self, folders: Folders) -> str:
+        split = self._sources.split
+        details = []
+        for index, (name, seeds) in enumerate(self._groups):
+            for scored in seeds:
+                tags = describe_tags(scored.run, split) if scored.run else None
+                style = {"title": name, "colour": get_colour(index), "tags": tags}
+                details.append(describe_scores(scored, split, folders) | style)
+        return render_page(
+            Path(__file__).with_name("page.html"),
+            runs=details,
+            split=split,
+            world=self._sources.world,
+            topk=self._sources.topk,
+            setting_names=find_differing_settings([scored.run.settings for scored in self._scored if scored.run]),
+            charts=self._curve_charts,
+            sweeps=self._sweeps,
+            render_chart=render_inline_svg,
+        )
+
+    def render_figures(self) -> dict[str, bytes]:
+        """Return each chart as SVG and PDF, and its points as CSV, by file name."""
+        files: dict[str, bytes] = {}
+        for chart in self._iterate_charts():
+            stem = chart.name
+            number = 1
+            while f"{stem}.svg" in files:
+                number += 1
+                stem = f"{chart.name}-{number}"
+            files[f"{stem}.svg"] = render_chart(chart, "svg")
+            files[f"{stem}.pdf"] = render_chart(chart, "pdf")
+            files[f"{stem}.csv"] = format_points(chart)
+        return files
+
+    def _iterate_charts(self) -> Iterator[Chart]:
+        yield from self._curve_charts
+        for sweep in self._sweeps:
+            yield from (effect.chart for effect in sweep["effects"])
+        for name, seeds in self._groups:
+            for run in (scored.run for scored in seeds if scored.run):
+                if chart := build_precision_chart(run, self._sources.split):
+                    yield chart._replace(name=f"{chart.name}-{slugify(name)}-seed-{run.record.seed}")
+
+
+def _group_seeds(scored_splits: Sequence[ScoredSplit]) -> list[NamedSeeds]:
+    """Return the rows of `czsl runs --mean`, in the order in which they were named."""
+    by_id = {id(scored.run or scored.file): (index, scored) for index, scored in enumerate(scored_splits)}
+    groups: list[Group] = [
+        *group_runs([scored.run for scored in scored_splits if scored.run], by_recipe=True),
+        *group_files([scored.file for scored in scored_splits if scored.file], by_name=True),
     ]
-
-    details = [describe_run(run, split, world, folders) | {"tags": describe_tags(run, split)} for run in runs]
-    setting_names = find_differing_settings([run.record.settings for run in runs])
-    return render_page(
-        Path(__file__).with_name("page.html"),
-        runs=details,
-        split=split,
-        world=world,
-        setting_names=setting_names,
-        plots=plots,
-        layout=charts,
-        sweeps=sweeps,
-    )
-
-
-def _build_epoch_chart(runs: Sequence[Run], title: str, key: str) -> Chart | None:
-    """Return the chart of `loss` or of a val metric by epoch, with a series for each run."""
-    series = []
-    for index, run in enumerate(runs):
-        numbers = [epoch["epoch"] for epoch in run.record.epochs]
-        values = [epoch["loss"] if key == "loss" else epoch["val"].get(key) for epoch in run.record.epochs]
-        series.append((index, numbers, values))
-
-    last_epoch = max(len(run.record.epochs) for run in runs)
-    tick_step = last_epoch // _MAX_EPOCH_TICKS + 1
-    ticks = [*range(1, last_epoch + 1, tick_step), last_epoch]
-    return build_chart(title, "epoch", title, series, x_labels={epoch: str(epoch) for epoch in ticks})
+    groups.sort(key=lambda group: min(by_id[id(member)][0] for member in group))
+    return [
+        NamedSeeds(name, [by_id[id(member)][1] for member in group])
+        for name, group in zip(name_groups(groups), groups, strict=True)
+    ]

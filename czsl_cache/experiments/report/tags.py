@@ -6,7 +6,7 @@ from ...artifacts.run import Run
 from ...display.results import format_tags
 from ...tagging.metrics import compute_percentage
 from ...tagging.outcomes import load_tag_outcomes
-from .charts import build_chart
+from .charts import Chart, Series
 from .details import TemplateVariables
 
 MIN_COVERAGE = 2
@@ -30,21 +30,27 @@ def _tabulate_values(values: list[str], counts: np.ndarray) -> list[tuple[str, f
     return sorted(rows, key=lambda row: row[-1], reverse=True)
 
 
-def describe_tags(run: Run, split: str) -> TemplateVariables | None:
-    """Return None if the run stores no outcomes of tags."""
-    outcomes = load_tag_outcomes(run, split)
-    if not outcomes:
+def build_precision_chart(run: Run, split: str) -> Chart | None:
+    """Return None if the run reports no tags, as on a benchmark, or has no point."""
+    if not run.result.get("tags"):
         return None
-
-    dataset, _ = run.labels
     series = []
-    tables = []
-    for index, (column, (curve, counts)) in enumerate(zip(dataset.columns, outcomes, strict=False)):
-        coverages, precisions = _sample_curve(curve)
-        series.append((index, coverages, precisions))
-        tables.append((column.name, _tabulate_values(column.values, counts)))
+    outcomes = load_tag_outcomes(run, split) or []
+    for index, (column, (curve, _)) in enumerate(zip(run.labels.dataset.columns, outcomes, strict=False)):
+        coverages, precisions = _sample_curve(curve).tolist()
+        series.append(Series(column.name, index, coverages, precisions, run.record.seed))
+    chart = Chart("precision-coverage", "Precision against coverage", "coverage (%)", "precision (%)", series)
+    return None if chart.is_empty else chart
+
+
+def describe_tags(run: Run, split: str) -> TemplateVariables | None:
+    """Return None if the run reports no tags, or stores no outcomes of them."""
+    outcomes = load_tag_outcomes(run, split)
+    if not (outcomes and run.result.get("tags")):
+        return None
+    columns = zip(run.labels.dataset.columns, outcomes, strict=False)
     return {
-        "summary": format_tags({split: run.result.get("tags", {}).get(split)}),
-        "plot": build_chart("Precision against coverage", "coverage (%)", "precision (%)", series),
-        "tables": tables,
+        "summary": format_tags({split: run.result["tags"].get(split)}),
+        "chart": build_precision_chart(run, split),
+        "tables": [(column.name, _tabulate_values(column.values, counts)) for column, (_, counts) in columns],
     }
