@@ -198,6 +198,14 @@ def load_finished_runs(directory: Path) -> list[Run]:
     return runs
 
 
+def list_kept_directories(directory: Path) -> list[Path]:
+    """Return the directories of the points of a sweep with `keep = "all"`, in order; none for another directory."""
+    if not (directory / SWEEP_FILE).exists():
+        return []
+    results = read_json(directory / SWEEP_FILE, SWEEP_FORMAT).get("runs", [])
+    return list(dict.fromkeys(directory / Path(result["run"]).name for result in results))
+
+
 def load_stored_labels(directory: Path) -> Dataset:
     """Return the labels and the split that the runs in or under `directory` share, finished or not."""
     runs = [run for run in find_runs([directory]) if (run.directory / LABELS_FILE).exists()]

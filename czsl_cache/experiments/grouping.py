@@ -13,9 +13,11 @@ def _get_metrics(run: Run) -> object:
 
 def _can_merge(first: Run, second: Run) -> bool:
     """Return whether two finished runs of one recipe differ only in their seed, or are repetitions."""
-    for name in ("heads_digest", "precision", "name"):
+    if first.record.name != second.record.name:
+        return False
+    for name in ("heads_digest", "precision"):
         values = {getattr(run.record, name) for run in (first, second)}
-        if len(values - {"", None}) > 1:  # An earlier release may not have recorded it.
+        if len(values - {""}) > 1:  # An earlier release may not have recorded it.
             return False
     # With one seed, other metrics show a difference that the records lack, such as an undeclared file.
     return first.record.seed != second.record.seed or _get_metrics(first) == _get_metrics(second)

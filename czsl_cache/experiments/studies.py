@@ -69,13 +69,16 @@ class StudyStorage:
     def list_names(self) -> list[str]:
         return optuna.get_all_study_names(self.storage)
 
-    def retry_failed_study(self, study: optuna.Study) -> None:
-        """If every trial has failed, queue each job again. The cause, such as a lack of memory, may have ended."""
+    def retry_failed_jobs(self, study: optuna.Study, is_each_required: bool) -> None:
+        """Queue the failed jobs again if all failed or each is required. The cause, such as a lack of memory, may end."""
         with self._lock:
-            if all(trial.state == TrialState.FAIL for trial in study.get_trials(deepcopy=False)):
+            trials = study.get_trials(deepcopy=False)
+            is_idle = all(trial.state.is_finished() for trial in trials)
+            if (is_each_required and is_idle) or all(trial.state == TrialState.FAIL for trial in trials):
                 enqueue_retry = RetryHeartbeatStaleTrialCallback()
                 for trial in get_latest_trials(study):
-                    enqueue_retry(study, trial)
+                    if trial.state == TrialState.FAIL:
+                        enqueue_retry(study, trial)
 
     def read_trials(self, name: str) -> list[FrozenTrial]:
         """Return the trials of the study `name`, without creating it."""

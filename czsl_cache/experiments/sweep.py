@@ -23,14 +23,15 @@ from ..artifacts.records import (
     TrialRecord,
     ensure_seed_summary,
 )
-from ..artifacts.run import SWEEP_FORMAT, Run, find_runs
-from ..artifacts.run_directory import define_run, list_changed_parts
+from ..artifacts.run import SWEEP_FORMAT, Run
+from ..artifacts.run_directory import define_run
 from ..cache.cached_dataset import CachedDataset
 from ..directories import Folders
 from ..errors import RunError
 from ..metrics.protocol import get_objective
 from ..runtime.device import get_free_bytes, is_discrete_gpu, select_device
-from ..storage.documents import compute_short_digest, write_json
+from ..runtime.logging import logger
+from ..storage.documents import write_json
 from ..storage.locks import create_lock
 from ..storage.outputs import OutputFile
 from ..training.sampler import trains_on_columns
@@ -40,6 +41,7 @@ from .resumption import open_plan
 from .space import BACKBONE_AXIS, Sweep
 from .studies import StudyStorage, get_latest_trials
 from .sweep_outputs import create_output_files
+from .sweep_runs import select_run_directory
 from .trials import TrialEvaluator, get_best_objective
 
 TrialCallback = Callable[[list[TrialRecord]], None]
@@ -69,8 +71,8 @@ class SweepRunner:
         pruner = MedianPruner(n_startup_trials=4, n_warmup_steps=2) if prune else NopPruner()
         self._study = self._studies.open_study(self.name, pruner)
 
-    def retry_failed_study(self) -> None:
-        self._studies.retry_failed_study(self._study)
+    def retry_failed_trials(self) -> None:
+        self._studies.retry_failed_jobs(self._study, is_each_required=self.plan.sweep.keep == "all")
 
     def run_trials(self, on_update: TrialCallback = lambda trials: None) -> None:
         deadline = time.monotonic() + 60 * (self.plan.sweep.minutes or float("inf"))
@@ -112,6 +114,10 @@ class SweepRunner:
             trials=trials,
         )
         if self.plan.sweep.keep == "all":
+            if failed := [str(trial["trial"]) for trial in trials if trial["state"] == "failed"]:
+                logger.warning(
+                    f"These trials failed and have no run. The same command retries them: {', '.join(failed)}."
+                )
             result["runs"] = [
                 cast(KeptRun, {"trial": trial["trial"], "settings": trial["settings"], **results[trial["trial"]]})
                 for trial in kept_trials
@@ -141,7 +147,10 @@ class SweepRunner:
         if "result" not in attributes:
             reason = attributes.get("error", "its worker died")
             raise RunError(f"The run of trial {trial['trial']} could not be trained: {reason}")
-        return cast(TrainResult, attributes["result"])
+        result = cast(TrainResult, attributes["result"])
+        # With a storage URL, the run may be on another machine.
+        is_deleted = not self.plan.sweep.storage and not (self.directory / Path(result["run"]).name).exists()
+        return self._train_run(trial["trial"], trial["settings"]) if is_deleted else result
 
     def _train_run(self, job_index: int, change: SettingValues) -> TrainResult:
         """Train or resume a trial's run, with the weights of its evaluation if those were kept."""
@@ -149,11 +158,7 @@ class SweepRunner:
         cached = self.plan.datasets[backbone]
         settings = self.plan.resolve_settings(change)
         recipe = self.plan.create_recipe(backbone, settings)
-        out = self.directory / f"trial-{job_index}-{compute_short_digest(recipe.settings)[:6]}"
-        definition = define_run(recipe, settings, cached)
-        if any(list_changed_parts(run, definition) for run in find_runs([out])):
-            # An earlier study in this directory had other labels, features or code. Its run is kept.
-            out = out.with_name(f"{out.name}-{compute_short_digest(definition)[:6]}")
+        out = select_run_directory(self.directory, job_index, recipe, define_run(recipe, settings, cached))
         options = TrainOptions(
             resume=True,
             test=self._test,
@@ -285,7 +290,7 @@ def run_sweep(
         existing_directories = sorted(folders.runs.glob(f"sweep-*-{plan.digest}"))
         out = existing_directories[0] if existing_directories else folders.runs / f"{plan.title}-{plan.digest}"
     runner = SweepRunner(plan, out, overwrite, test)
-    runner.retry_failed_study()
+    runner.retry_failed_trials()
     total_threads = torch.get_num_threads()
     worker_count = min(workers or _get_default_worker_count(plan), plan.space.trial_count)
     thread_count = max(1, total_threads // worker_count)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..artifacts.records import SettingValues
-from ..artifacts.run import Run, find_runs
+from ..artifacts.run import Run, find_runs, list_kept_directories
 from ..errors import UserError, create_unknown_name_error, format_parameter
 from ..metrics.names import SCORED_SPLITS, WORLDS
 from ..metrics.protocol import METRICS, Metrics, compute_mean_and_sd, compute_metrics
@@ -43,24 +43,19 @@ class Listing(NamedTuple):
     @classmethod
     def read(cls, paths: Sequence[Path]) -> "Listing":
         """Score files are scored at the top k that all the runs share, or else at 1."""
-        runs_by_path = {path: find_runs([path]) for path in paths if not path.is_file()}
+        runs_by_path = {path: find_runs(list_kept_directories(path) or [path]) for path in paths if not path.is_file()}
         topks = {run.topk for runs in runs_by_path.values() for run in runs}
         topk = topks.pop() if len(topks) == 1 else 1
         members: list[Run | ScoreFile] = []
         for path in paths:
             if path in runs_by_path:
-                members += sorted(runs_by_path[path], key=_get_natural_key)
+                members += runs_by_path[path]
             else:
                 members.append(ScoreFile.read(path, topk))
         return cls(members)
 
     def list_source_ids(self) -> list[str]:
         return [member.id if isinstance(member, Run) else hash_file(member.path) for member in self.members]
-
-
-def _get_natural_key(run: Run) -> list[str]:
-    """`trial-2` precedes `trial-10`."""
-    return [re.sub(r"(?<![^-])\d+(?![^-])", lambda number: number[0].zfill(12), part) for part in run.directory.parts]
 
 
 def _build_run_row(runs: Sequence[Run], world: str) -> Row:

@@ -36,7 +36,7 @@ def test_evaluate_returns_the_document_of_eval(cached_cli, get_trained_run):
     options = ["--split", "val", "--world", "open", "--topk", 2]
     assert json.loads(json.dumps(result)) == cached_cli.run_json("eval", trained["run"], *options)
     assert cached_cli.run_json("score", "a.npz", "--topk", 2)["auc"] == pytest.approx(result["auc"])
-    assert parse_html_rows(result)[-1][:3] == ["val", "open", f"{result['seen']:.1f}"]
+    assert parse_html_rows(result)[1][:3] == ["val", "open", f"{result['seen']:.1f}"]
 
 
 def test_eval_passes_settings_to_rescoring(cached_cli, get_trained_run):
@@ -193,7 +193,7 @@ def test_a_public_function_documents_its_arguments_result_and_errors(name):
 def test_settings_lists_the_defaults_and_their_meanings(cli, head):
     settings_class = find_head(head).Settings
     assert cli.run_json("settings", head) == dict(settings_class()) | ({"text_interval": 32} if head == "ulao" else {})
-    lines = cli("settings", head).out.splitlines()[2:]
+    lines = cli("settings", head).out.splitlines()[2:-1]
     for line, (name, field) in zip(lines, settings_class.model_fields.items(), strict=True):
         assert line.split()[0] == name and line.rstrip().endswith(field.description)
 

@@ -74,6 +74,11 @@ COMMAND_LINES = {
         "train --data {data} --backbone {clip} {best} --out run",
         "export run --out exported",
     ],
+    "adapters": [
+        "train --data {data} --backbone {clip} {best} --set finetune=lora --set finetune_checkpointing=true "
+        "--set finetune_lr=0.01 --set epochs=1 --out run",
+        "predict run {data}/images/000.png",
+    ],
     "finetuning": [
         "train --head scd --data {data} --backbone {resnet} {scd} --set finetune=last --set epochs=1 --out run",
         "predict run {data}/images/000.png",

@@ -3,8 +3,9 @@
 import re
 import shutil
 import subprocess
+from itertools import chain, repeat
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import DEFAULT, Mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -67,12 +68,16 @@ def read_latex_rows(text):
     return [line.removesuffix(r" \\").split(" & ") for line in body.splitlines()]
 
 
-@pytest.mark.parametrize("space", [{"dropout": [0.0, 0.5], "members": [1, 2]}, {"prior": [0, 1], "members": [1, 2]}])
-def test_keep_all_tests_every_point_with_its_seeds_and_trains_it_once(sweep, space, dataset_directory, tiny_backbone):
+@pytest.mark.parametrize(
+    "space, training_count",
+    [({"dropout": [0.0, 0.5], "members": [1, 2]}, 4), ({"members": [1, 2], "prior": [0, 1]}, 2)],
+)
+def test_keep_all_tests_every_point_with_its_seeds_and_trains_it_once(
+    sweep, space, training_count, dataset_directory, tiny_backbone
+):
     result = sweep(space)
-    training_count = 2 if "prior" in space else 4
     assert [run["seed"] for run in result["runs"]] == [[0, 1]] * 4
-    assert sweep.train_epoch.call_count <= (training_count + ("prior" in space) * 2) * 2 * 2
+    assert sweep.train_epoch.call_count == training_count * 2 * 2  # Seeds × epochs.
     epoch_count = sweep.train_epoch.call_count
     assert sweep(space)["runs"] == result["runs"] and sweep.train_epoch.call_count == epoch_count
 
@@ -94,6 +99,28 @@ def test_keep_all_completes_a_sweep_that_kept_its_best_or_omitted_test(sweep):
     epoch_count = sweep.train_epoch.call_count
     assert all(run["test"] for run in sweep(space)["runs"])
     assert sweep.train_epoch.call_count == epoch_count
+
+
+def test_an_edited_grid_trains_only_its_new_points_and_lists_only_its_own(sweep):
+    sweep({"members": [1, 2]})
+    epoch_count = sweep.train_epoch.call_count
+    result = sweep({"members": [3, 2]}, overwrite=True)
+    assert sweep.train_epoch.call_count == 1.5 * epoch_count
+    rows = czsl_cache.list_runs("sweep", mean=True, sort="given")
+    assert [row["name"] for row in rows] == ["members=3", "members=2"]
+
+    shutil.rmtree(result["runs"][0]["run"])
+    assert sweep({"members": [3, 2]})["runs"][0]["test"] == result["runs"][0]["test"]
+    assert len(czsl_cache.list_runs("sweep")) == 4
+    sweep({"members": [3, 2]}, seeds=[1], overwrite=True)
+    assert [row["seed"] for row in czsl_cache.list_runs("sweep", mean=True)] == [1, 1]
+
+
+def test_a_failed_point_is_reported_and_retried(sweep, capsys):
+    sweep.train_epoch.side_effect = chain([MemoryError()], repeat(DEFAULT))
+    assert [run["trial"] for run in sweep({"members": [1, 2]})["runs"]] == [1]
+    assert "retries them: 0." in capsys.readouterr().err
+    assert [run["trial"] for run in sweep({"members": [1, 2]})["runs"]] == [0, 1]
 
 
 def test_keep_all_refuses_a_search(sweep):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...artifacts.run import SWEEP_FILE, SWEEP_FORMAT, load_finished_runs
+from ...artifacts.run import SWEEP_FILE, SWEEP_FORMAT, list_kept_directories, load_finished_runs
 from ...directories import Folders
 from ...display.pages import render_page
 from ...storage.documents import read_json
@@ -37,7 +37,7 @@ class Report:
         if not (path / SWEEP_FILE).exists():
             return [path]
         sweep = read_json(path / SWEEP_FILE, SWEEP_FORMAT)
-        directories = [path / Path(result["run"]).name for result in sweep.get("runs", [sweep["winner"]])]
+        directories = list_kept_directories(path) or [path / Path(sweep["winner"]["run"]).name]
         inactive = find_inactive_settings(load_finished_runs(directories[0])[0], sweep["trials"])
         self._sweeps.append(sweep | {"effects": compute_effect_sizes(sweep["trials"], sweep["objective"], inactive)})
         return directories
