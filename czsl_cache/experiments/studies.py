@@ -70,7 +70,7 @@ class StudyStorage:
         return optuna.get_all_study_names(self.storage)
 
     def retry_failed_jobs(self, study: optuna.Study, is_each_required: bool) -> None:
-        """Queue the failed jobs again if all failed or each is required. The cause, such as a lack of memory, may end."""
+        """Queue the failed jobs again if all failed or each is required. The cause may have been temporary."""
         with self._lock:
             trials = study.get_trials(deepcopy=False)
             is_idle = all(trial.state.is_finished() for trial in trials)
