@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable
 
 import click
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +19,7 @@ from czsl_cache.runtime.device import autocast, get_dtype_name, retain_freed_mem
 from .measurements import measure_seconds
 
 RANK = 8
+ROUND_COUNT = 7
 
 
 def add_peft_adapters(network: nn.Module) -> nn.Module:
@@ -35,7 +37,7 @@ def add_peft_adapters(network: nn.Module) -> nn.Module:
     return adapted
 
 
-def measure_step(encode_images: Callable[[], Tensor], parameters: Iterable[Tensor]) -> float:
+def create_step(encode_images: Callable[[], Tensor], parameters: Iterable[Tensor]) -> Callable[[], None]:
     optimizer = torch.optim.Adam([parameter for parameter in parameters if parameter.requires_grad], fused=True)
 
     def take_step() -> None:
@@ -43,7 +45,8 @@ def measure_step(encode_images: Callable[[], Tensor], parameters: Iterable[Tenso
         optimizer.step()
         optimizer.zero_grad()
 
-    return measure_seconds(take_step, min_seconds=8.0)
+    take_step()  # The first step packs weights and selects kernels.
+    return take_step
 
 
 def measure_backbone(name: str, batch_size: int, precision: str) -> dict[str, object]:
@@ -58,9 +61,14 @@ def measure_backbone(name: str, batch_size: int, precision: str) -> dict[str, ob
             pooled: Tensor = network(images)
         return pooled
 
-    peft_seconds = measure_step(encode_with_peft, network.parameters())
     tower = TrainableTower(backbone.create_tower(), "lora", 0, RANK, device, dtype)
-    seconds = measure_step(lambda: tower(images)["pooled"], tower.parameters.values())
+    steps = [
+        create_step(lambda: tower(images)["pooled"], tower.parameters.values()),
+        create_step(encode_with_peft, network.parameters()),
+    ]
+    # They alternate, so that a shared machine's changing speed affects both.
+    durations = [[measure_seconds(step, min_seconds=0, warmup_count=0) for step in steps] for _ in range(ROUND_COUNT)]
+    seconds, peft_seconds = np.median(durations, axis=0).tolist()
     return {
         "backbone": name,
         "precision": get_dtype_name(dtype),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from .errors import UserError, create_unknown_name_error, format_items, format_parameter
 
@@ -65,6 +66,20 @@ class Settings(ValidatedModel):
                 heads = "a trained head" if owner is TrainSettings else "a head that learns prompts"
                 raise UserError(f"`{name}` is a setting of {heads}, whose `Settings` derive from `{owner.__name__}`.")
         return super().check(values, kind)
+
+    @classmethod
+    def get_declared_field(cls, name: str) -> FieldInfo:
+        """Return a setting's range and description. A plain `lr: float = 0.1` in a subclass keeps those of `lr`."""
+        field = cls.model_fields[name]
+        inherited = PromptSettings.model_fields.get(name)
+        is_plain = not field.metadata and not field.description
+        return inherited if inherited and is_plain and inherited.annotation == field.annotation else field
+
+    def check_inherited_ranges(self) -> None:
+        """Raise `UserError` for a changed value outside the range of `get_declared_field`. Stored runs skip this."""
+        fields = type(self).model_fields
+        names = [name for name in fields if self.get_declared_field(name) is not fields[name]]
+        PromptSettings.check({name: value for name, value in self if name in names and value != fields[name].default})
 
     @property
     def feasibility_file(self) -> Path | None:

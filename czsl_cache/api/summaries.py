@@ -86,7 +86,7 @@ def compare(
     world = world and validate_choice("world", world, WORLDS)
     over = validate_choice("over", over, arguments.RESAMPLING_UNITS)
     samples = arguments.validate_integer("samples", samples, *arguments.SAMPLES_RANGE)
-    paths = [Path(path) for path in (first, second, *others) if path is not None]
+    paths = [Path(path) for value in (first, second, *others) for path in arguments.convert_names(value)]
     return attach_formatter(compare_runs(paths, split, world, over, samples), format_comparison)
 
 

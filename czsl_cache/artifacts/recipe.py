@@ -101,7 +101,9 @@ class Recipe(ValidatedModel):
             code.write_files(head_path)
             # The absolute path serves a recipe that is copied elsewhere.
             values = {"head": f"{head_path.absolute()}:{code.class_name}", "head_digest": code.identity}
-        values |= self.model_dump(include={"name", "data", "backbone", "store", "seeds", "settings"}, exclude_none=True)
+        if self.name:
+            values["name"] = self.name
+        values |= self.model_dump(include={"data", "backbone", "store", "seeds", "settings"}, exclude_none=True)
         write_file(path, tomli_w.dumps(values))
 
 

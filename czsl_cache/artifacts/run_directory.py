@@ -36,6 +36,7 @@ from .run import (
     TENSORBOARD_DIRECTORY,
     WEIGHTS_FILE,
     Run,
+    find_seed_runs,
     get_recorded_head_name,
     load_finished_runs,
 )
@@ -159,10 +160,13 @@ def open_run(
         check_definition(run, definition, settings)
         if not resume:
             raise UserError(f"{directory} contains a run. Pass {format_parameter('resume', True)}, or another {out}.")
-        if recipe.name not in (None, run.record.name):
-            run.record.name = recipe.name
+        if recipe.name not in (None, run.record.name or ""):
+            run.record.name = recipe.name or None
             run.save()
         return run
+    if seeds := [str(run.record.seed) for run in find_seed_runs(directory)]:
+        option = format_parameter("seeds")
+        raise UserError(f"{directory} contains the seeds {','.join(seeds)}. Pass them as {option}, or another {out}.")
     if any(not path.name.startswith(".") for path in directory.iterdir()):
         raise UserError(f"{directory} is not empty. Pass a new directory as {out}.")
     dataset = cached.dataset
@@ -180,7 +184,7 @@ def open_run(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         versions={"python": platform.python_version()} | {name: version(name) for name in _VERSIONED_PACKAGES},
         heads_digest=compute_heads_digest(),
-        name=recipe.name,
+        name=recipe.name or None,
         given_settings=sorted(recipe.settings),
         omitted_settings={name: value for name, value in settings if name not in recorded_settings},
         base_backbone=cached.store.name if settings.trains_backbone else None,

@@ -11,6 +11,7 @@ from ..data.dataset import SPLITS
 from ..errors import UserError, format_parameter
 from ..metrics.bootstrap import Interval, MetricName, bootstrap_metric, compute_interval, compute_metric
 from ..metrics.protocol import Margins
+from ..runtime.logging import logger
 from ..text import normalize_label
 from .sources import ScoredSplit, load_sources
 
@@ -89,11 +90,17 @@ def _index_labelled_images(sources: Sequence[ScoredSplit], split: str) -> list[d
             copy_counts[image, pair] += 1
             indices[image, pair, copy_counts[image, pair]] = index
         all_indices.append(indices)
-    if identities is None and any(indices.keys() != all_indices[0].keys() for indices in all_indices):
+    if identities is not None or len(sources) == 1:
+        return all_indices
+    if any(indices.keys() != all_indices[0].keys() for indices in all_indices):
         raise UserError(
             f"{', '.join(str(scored.path) for scored in sources)} cannot be paired: their {split} images have other "
             "pairs. Name the images and the words in each score file's arrays `images`, `attrs` and `objs`."
         )
+    logger.warning(
+        "A score file has no array `images`, so images are paired by their order. If the orders differ, the intervals "
+        "of the differences are too wide."
+    )
     return all_indices
 
 

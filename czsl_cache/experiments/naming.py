@@ -29,9 +29,14 @@ def name_groups(groups: Sequence[Group]) -> list[str]:
         stem = file.path.stem
         names[index] = file.name or (stem if stem_counts[stem] == 1 else f"{file.path.resolve().parent.name} {stem}")
 
+    all_runs = {index: run for runs in runs_by_name.values() for index, run in runs.items()}
     for name, runs in runs_by_name.items():
-        descriptions = _describe_differences(list(runs.values()), needs_head=not name and len(runs) < len(groups))
-        for (index, run), description in zip(runs.items(), descriptions, strict=True):
+        # An unnamed run is also told from the named ones, as an ablated variant is from the full method.
+        compared = runs if name else all_runs
+        differences = _describe_differences(list(compared.values()), needs_head=bool(files) and not name)
+        descriptions = dict(zip(compared, differences, strict=True))
+        for index, run in runs.items():
+            description = descriptions[index]
             if name:
                 names[index] = f"{name} ({description})" if description else name
             else:
@@ -67,7 +72,28 @@ def _describe_differences(runs: Sequence[Run], needs_head: bool) -> list[str]:
             if len(set(values)) > 1:
                 for index, value in zip(indices, values, strict=True):
                     parts[index].append(f"{name}={value}")
+        for index, versions in zip(indices, _describe_versions(head_runs), strict=True):
+            parts[index] += versions
     return [", ".join(run_parts) for run_parts in parts]
+
+
+def _describe_versions(runs: Sequence[Run]) -> list[list[str]]:
+    """Return for each run of one head the files that were edited between runs, as in `head version 2`."""
+    parts: list[list[str]] = [[] for _ in runs]
+    file_names = {
+        "head": [""] * len(runs),
+        "labels": [run.record.data["name"] for run in runs],
+        "feasibility": _format_setting_values(runs, "feasibility"),
+    }
+    for part, names in file_names.items():
+        digests: dict[str, list[str | None]] = defaultdict(list)
+        for run, name in sorted(zip(runs, names, strict=True), key=lambda item: item[0].record.started):
+            if run.record.definition.get(part) not in digests[name]:
+                digests[name].append(run.record.definition.get(part))
+        for run_parts, run, name in zip(parts, runs, names, strict=True):
+            if len(digests[name]) > 1:
+                run_parts.append(f"{part} version {digests[name].index(run.record.definition.get(part)) + 1}")
+    return parts
 
 
 def _list_chosen_settings(runs: Sequence[Run]) -> list[str]:

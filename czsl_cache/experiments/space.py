@@ -30,6 +30,8 @@ class Sweep(Recipe):
     mode: Literal["search", "grid"] = "search"
     keep: Literal["best", "all"] = "best"
     """The trials that become tested runs. `all` implies a grid."""
+    names: dict[str, SettingValues] = {}
+    """With `keep = "all"`, what tables call the points that have these values."""
     trials: int | None = Field(None, ge=1)
     minutes: float | None = Field(None, gt=0)
     folds: int = Field(0, ge=0)
@@ -59,6 +61,13 @@ class Sweep(Recipe):
         if isinstance(choices, list) and choices and "none" not in choices and "finetune" not in self.settings:
             return self.with_settings({"finetune": choices[0]})
         return self
+
+    def get_point_name(self, point: SettingValues) -> str | None:
+        """Return the name of a trial's run. An empty one removes the name that an earlier command gave a point."""
+        if self.keep != "all":
+            return self.name
+        matches = (name for name, values in self.names.items() if all(point.get(k) == v for k, v in values.items()))
+        return next(matches, self.name or "")
 
     def get_space(self, default: Mapping[str, Any]) -> dict[str, Any]:
         """Return `space` or, without one, the axes of the head's `default` space that `settings` leave open."""
@@ -94,6 +103,16 @@ def _parse_axes(definition: Mapping[str, Any], is_grid: bool) -> dict[str, list[
     return axes
 
 
+def _check_names(sweep: Sweep, axes: Mapping[str, list[Any] | Range]) -> None:
+    if sweep.names and sweep.keep != "all":
+        raise UserError('[names] needs `keep = "all"`.')
+    for name, values in sweep.names.items():
+        for setting, value in values.items():
+            choices = axes.get(setting)
+            if not isinstance(choices, list) or value not in choices:
+                raise UserError(f"'{name}' in [names] has {setting} = {value!r}, which [space] does not list.")
+
+
 class Space:
     """The settings that vary: for each, a list of choices or a range."""
 
@@ -120,6 +139,8 @@ class Space:
         if sweep.keep == "all" and (is_search or sweep.prune):
             raise UserError('`keep = "all"` scores every point on test, so it needs a grid without `prune`.')
         self.axes = _parse_axes(self.definition, self.is_grid)
+
+        _check_names(sweep, self.axes)
 
         # An axis is kept if some value of another axis gives it an effect.
         inactive = [find_inactive(change) for change in self.list_extremes() or self.baselines]

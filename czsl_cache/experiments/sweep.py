@@ -27,7 +27,7 @@ from ..artifacts.run import SWEEP_FORMAT, Run
 from ..artifacts.run_directory import define_run
 from ..cache.cached_dataset import CachedDataset
 from ..directories import Folders
-from ..errors import RunError
+from ..errors import RunError, UserError
 from ..metrics.protocol import get_objective
 from ..runtime.device import get_free_bytes, is_discrete_gpu, select_device
 from ..runtime.logging import logger
@@ -64,8 +64,16 @@ class SweepRunner:
         studies = StudyStorage.open_existing(self.directory, sweep.storage, sweep.heartbeat)
         study_names = studies.list_names() if studies else []
         self.name = next(filter(plan.is_study, study_names), f"{plan.title}-{plan.digest}")
-        for output in self._create_output_files(studies):
-            output.check()
+        try:
+            for output in self._create_output_files(studies):
+                output.check()
+        except UserError as error:
+            if not study_names or self.name in study_names:
+                raise
+            raise UserError(
+                f"{error}\nThe sweep's file, the head's code or data files, the labels or the features differ from "
+                "those of the earlier sweep there. Its runs are kept, and are reused where they still apply."
+            ) from error
         self._studies = studies or StudyStorage(self.directory, sweep.storage, sweep.heartbeat)
         prune = not plan.space.is_grid if sweep.prune is None else sweep.prune
         pruner = MedianPruner(n_startup_trials=4, n_warmup_steps=2) if prune else NopPruner()
@@ -147,17 +155,18 @@ class SweepRunner:
         if "result" not in attributes:
             reason = attributes.get("error", "its worker died")
             raise RunError(f"The run of trial {trial['trial']} could not be trained: {reason}")
-        result = cast(TrainResult, attributes["result"])
-        # With a storage URL, the run may be on another machine.
-        is_deleted = not self.plan.sweep.storage and not (self.directory / Path(result["run"]).name).exists()
-        return self._train_run(trial["trial"], trial["settings"]) if is_deleted else result
+        if self.plan.sweep.storage or self.plan.sweep.keep != "all":  # The run may be on another machine.
+            return cast(TrainResult, attributes["result"])
+        with create_lock(self.directory / ".runs.lock"):  # It renames the run, or trains it again if it was deleted.
+            return self._train_run(trial["trial"], trial["settings"])
 
     def _train_run(self, job_index: int, change: SettingValues) -> TrainResult:
         """Train or resume a trial's run, with the weights of its evaluation if those were kept."""
         backbone = self.plan.split_change(change).backbone
         cached = self.plan.datasets[backbone]
         settings = self.plan.resolve_settings(change)
-        recipe = self.plan.create_recipe(backbone, settings)
+        name = self.plan.sweep.get_point_name(change)
+        recipe = self.plan.create_recipe(backbone, settings).model_copy(update={"name": name})
         out = select_run_directory(self.directory, job_index, recipe, define_run(recipe, settings, cached))
         options = TrainOptions(
             resume=True,

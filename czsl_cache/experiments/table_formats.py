@@ -1,6 +1,7 @@
 """Rows of runs as a table, for the terminal, CSV, Markdown and LaTeX."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -18,10 +19,16 @@ SUFFIXES = {".csv": "csv", ".md": "markdown", ".tex": "latex"}
 _LISTED_METRICS = ("val.auc", "test.seen", "test.unseen", "test.hm", "test.auc")
 _PAPER_METRICS = ("seen", "unseen", "hm", "auc")
 _PAPER_TITLES = {"seen": "Seen", "unseen": "Unseen", "hm": "HM", "auc": "AUC", "attr": "Attr.", "obj": "Obj."}
+_GREEK_NAMES = {
+    letter: unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    for letter in "αβγδεζηθικλμνξπρστυφχψω"
+}
+_GREEK_NAMES |= {letter.upper(): _GREEK_NAMES[letter].capitalize() for letter in "γδθλξπσφψω"}
 _LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+    | {letter: f"$\\{name}$" for letter, name in _GREEK_NAMES.items()}
 )
 _LATEX_PREAMBLE = (
     "% The rules are those of the package booktabs if it is loaded.\n"

@@ -24,6 +24,7 @@ class SettingDescription(TypedDict):
 def describe_settings(head_class: type[Head]) -> list[SettingDescription]:
     defaults = head_class.get_listed_defaults()
     scoring_names = head_class.get_spec().scoring_settings
+    fields = {name: head_class.Settings.get_declared_field(name) for name in head_class.Settings.model_fields}
     return [
         SettingDescription(
             name=name,
@@ -32,7 +33,7 @@ def describe_settings(head_class: type[Head]) -> list[SettingDescription]:
             scoring=name in scoring_names,
             description=field.description,
         )
-        for name, field in head_class.Settings.model_fields.items()
+        for name, field in fields.items()
     ]
 
 

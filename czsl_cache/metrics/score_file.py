@@ -35,6 +35,8 @@ def _reduce_scores(
     if scores.ndim != 2 or not scores.size or scores.dtype.kind not in "fiu":
         raise UserError(f"'scores' must be numbers of shape [images, pairs], not {scores.dtype} {scores.shape}.")
     image_count, column_count = scores.shape
+    if scores.shape[::-1] == (truth.size, seen.size) != scores.shape:
+        raise UserError(f"'scores' must have the shape [images, pairs], and {scores.shape} is its transpose.")
     _check_integer_array("pairs", pairs, (column_count, 2), limit=2**31)
     _check_integer_array("truth", truth, (image_count,), limit=column_count)
     _check_integer_array("seen", seen, (column_count,), limit=2)

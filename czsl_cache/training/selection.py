@@ -33,6 +33,7 @@ def resolve_cached_settings(cached: CachedDataset, head_class: type[Head], value
     if reason := find_incompatibility(head_class, settings, store.spec):
         origin = "imported for" if store.is_imported else "of"
         raise NotCachedError(f"This head {reason}, which the cache {origin} {store.name} does not provide.")
+    settings.check_inherited_ranges()
     head_class.check_settings_active(settings, store.spec.has_text_tower)
     if settings.trains_backbone and store.is_imported:
         raise UserError(f"`finetune` needs the network, and the cache has only imported features of {store.name}.")

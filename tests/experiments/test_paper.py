@@ -17,7 +17,7 @@ from czsl_cache import UserError
 from czsl_cache.experiments.naming import get_backbone_title
 from czsl_cache.training import loop
 
-SPECIAL_NAME = "*[a]_b & $c^2$ 50% #1 {x} ~<|> \\input{/etc/passwd}"
+SPECIAL_NAME = "*[a]_b λΩ & $c^2$ 50% #1 {x} ~<|> \\input{/etc/passwd}"
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +121,23 @@ def test_a_failed_point_is_reported_and_retried(sweep, capsys):
     assert [run["trial"] for run in sweep({"members": [1, 2]})["runs"]] == [1]
     assert "retries them: 0." in capsys.readouterr().err
     assert [run["trial"] for run in sweep({"members": [1, 2]})["runs"]] == [0, 1]
+
+
+def test_points_are_named_and_renamed_without_training(sweep):
+    def list_names(text):
+        Path("grid.toml").write_text(text)
+        sweep({"members": [1, 2]}, config="grid.toml")
+        return [row["name"] for row in czsl_cache.list_runs("sweep", mean=True, sort="given")]
+
+    assert list_names("[names]\nFull = { members = 2 }") == ["members=1", "Full"]
+    epoch_count = sweep.train_epoch.call_count
+    assert list_names("[names]\nSingle = { members = 1 }") == ["Single", "members=2"]
+    assert list_names('name = "Ours"') == ["Ours (members=1)", "Ours (members=2)"]
+    assert sweep.train_epoch.call_count == epoch_count
+    with pytest.raises(UserError, match=r"members = 3, which \[space\] does not list"):
+        list_names("[names]\nFull = { members = 3 }")
+    with pytest.raises(UserError, match="differ from those of the earlier sweep"):
+        sweep({"members": [1, 3]})
 
 
 def test_keep_all_refuses_a_search(sweep):
@@ -269,5 +286,9 @@ def test_a_score_file_of_other_images_is_refused(cached_cli, paths):
     arrays = {name: array for name, array in np.load(file).items() if name != "images"}
     np.savez(file, **arrays | {name: arrays[name][1:] for name in ("scores", "truth")})
     assert "cannot be paired" in cached_cli.get_refusal("compare", paths[2], file)
+    np.savez(file, **arrays)
+    assert "paired by their order" in cached_cli("compare", paths[2], file).err
+    np.savez(file, **arrays | {"scores": arrays["scores"].T})
+    assert "is its transpose" in cached_cli.get_refusal("score", file)
     np.savez(file, **arrays | {"world": "wide"})
     assert "val.npz: 'world' must be closed or open" in cached_cli.get_refusal("runs", file)

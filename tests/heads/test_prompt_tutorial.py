@@ -32,9 +32,7 @@ def test_the_tutorials_commands_give_a_table_and_a_figure(tutorial_files, cached
         is_training = arguments[0] in ("train", "sweep")
         cached_cli(*arguments, *(["--set", "epochs=1", "--set", "min_steps=4"] if is_training else []))
 
-    names = [
-        f"descriptions={first}, primitives={second}" for second in ("false", "true") for first in ("false", "true")
-    ]
+    names = ["Pair branch", "With descriptions", "With primitives", "With both"]
     lines = Path("table.tex").read_text().splitlines()
     assert [line.partition(" &")[0] for line in lines if line.count(r"$\pm$") == 4] == names
     points = read_rows("figures/seen-unseen.csv")
@@ -53,6 +51,21 @@ def test_the_tutorials_commands_give_a_table_and_a_figure(tutorial_files, cached
     torch.testing.assert_close(variables["pair_features"], head.seen_prompts(head.words)[0], rtol=0, atol=0.02)
 
 
+@pytest.mark.parametrize("assignment", ["grad_clip_norm=-1", "lr=0", "text_interval=0"])
+def test_a_setting_with_a_new_default_keeps_its_range(tutorial_files, cached_cli, assignment):
+    head = "three_branch.py:ThreeBranch"
+    assert "should be greater than" in cached_cli.get_refusal("train", "--head", head, "--set", assignment)
+    assert re.search(r"text_interval +8 +an integer ≥ 1 +Steps", cached_cli("settings", head).out)
+
+
+def test_rows_name_the_version_of_an_edited_data_file(tutorial_files, cached_cli):
+    for index, text in enumerate(["{}", '{"red": "a warm colour"}']):
+        Path("descriptions.json").write_text(text)
+        cached_cli("train", "--head", "three_branch.py:ThreeBranch", "--set", "epochs=1", "--out", f"runs/{index}")
+    names = [row["name"] for row in czsl_cache.list_runs("runs", sort="given")]
+    assert names == ["head version 1", "head version 2"]
+
+
 def test_encoded_images_are_the_heads_cached_inputs(get_trained_run, cached_folders, dataset_directory, tiny_backbone):
     predictor = czsl_cache.load_run(get_trained_run("ulao")["run"])
     features = predictor.encode_images([dataset_directory / f"images/00{index}.png" for index in range(3)])
@@ -68,6 +81,9 @@ def test_token_states_equal_those_of_the_librarys_text_tower(tiny_backbone, monk
     tower = backbone.create_text_tower(torch.device("cpu"), torch.float32)
     texts = ["a photo of suede boots", "wool", "a photo of a red star", "wool"]
     states, mask = tower.encode_text_states(texts)
+
+    with pytest.raises(UserError, match="a list of texts"):
+        tower.encode_texts("wool")
 
     outputs = []
     backbone.network.ln_final.register_forward_hook(lambda _module, _inputs, output: outputs.append(output))

@@ -14,7 +14,7 @@ from ...runtime.logging import track_progress
 from ...storage.tensors import read_tensor_metadata, read_tensors
 from ..blocks import FrozenLayerNorm, build_blocks, compute_attention
 from .tokenizer import fetch_tokenizer_json, load_tokenizer
-from .tower import TEXT_TOWER_FILE, import_tokenizer_module
+from .tower import TEXT_TOWER_FILE, import_tokenizer_module, require_text_list
 
 _BATCH_SIZE = 16
 
@@ -70,6 +70,7 @@ class SiglipTextTower:
     @torch.no_grad()
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         """Return the unit features [texts, dim]. Raise `UserError` if a text exceeds the context."""
+        texts = require_text_list(texts)
         weights, tokenizer, blocks, output_norm = self._parts
         clean_mode = self._config.get("tokenizer_kwargs", {}).get("clean", "whitespace")
         clean = import_tokenizer_module().get_clean_fn(clean_mode)

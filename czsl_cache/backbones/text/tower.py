@@ -42,6 +42,13 @@ def _load_tokenizer() -> Any:
     return import_tokenizer_module().SimpleTokenizer()
 
 
+def require_text_list(texts: Sequence[str]) -> Sequence[str]:
+    """Raise `UserError` for one string, whose characters would each be encoded."""
+    if isinstance(texts, str):
+        raise UserError(f"The text tower takes a list of texts. Write [{texts[:40]!r}].")
+    return texts
+
+
 class TextTower:
     """Encodes prompt trees. It is not an `nn.Module`, so a head that holds it does not save or train it.
 
@@ -118,11 +125,14 @@ class TextTower:
 
     def word_vectors(self, words: Sequence[str]) -> Tensor:
         """Return the mean token embedding of each word or phrase."""
-        return torch.stack([self.embed(self.tokenize(word) or [self.end]).mean(0) for word in words])
+        return torch.stack([self.embed(tokens or [self.end]).mean(0) for tokens in self._tokenize_texts(words)])
 
     def encode_texts(self, texts: Sequence[str]) -> Tensor:
         """Return the unit features [texts, dim]. Raise `UserError` if a text exceeds the context."""
-        return self.encode_tokens(list(map(self.tokenize, texts)))
+        return self.encode_tokens(self._tokenize_texts(texts))
+
+    def _tokenize_texts(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(map(self.tokenize, require_text_list(texts)))
 
     def encode_tokens(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         """Return the unit features of fixed prompts, which are token IDs without the start and end tokens."""
@@ -134,7 +144,7 @@ class TextTower:
 
         A text's tokens include its start and end tokens. The states of the padding are 0.
         """
-        prompts = self._complete_prompts(list(map(self.tokenize, texts)))
+        prompts = self._complete_prompts(self._tokenize_texts(texts))
         table = self._weights["token_embedding.weight"].to(self.device)
         states = self.encode_states(table, PromptTree(prompts, self.device))
         return states, torch.from_numpy(prompts != PADDING).to(self.device)
