@@ -43,7 +43,12 @@ TIMM_NAMES = [
     "vit_tiny_patch16_224", "vit_base_patch16_siglip_224", "vit_small_patch14_reg4_dinov2",
     "deit_tiny_distilled_patch16_224", "eva02_tiny_patch14_224", "vit_small_patch16_dinov3", "beit_base_patch16_224",
 ]  # fmt: skip
-OPEN_CLIP_CHANGES = {"standard": {}, "layer-scale": {"ls_init_value": 0.5}, "average": {"pool_type": "avg"}}
+OPEN_CLIP_CHANGES = {
+    "standard": {},
+    "quick-gelu": {},
+    "layer-scale": {"ls_init_value": 0.5},
+    "average": {"pool_type": "avg"},
+}
 HEADS = sorted(get_builtin_heads())
 FEW_STEPS = {"epochs": 2, "min_steps": 4, "batch_size": 16}
 
@@ -134,7 +139,7 @@ def create_transformer(name):
     torch.manual_seed(0)
     if name in TIMM_NAMES:
         return Timm(name, timm.create_model(name, num_classes=0, depth=3, embed_dim=48, num_heads=2))
-    config = TINY_CONFIG | {"quick_gelu": False}
+    config = TINY_CONFIG | {"quick_gelu": name == "quick-gelu"}
     config["vision_cfg"] = config["vision_cfg"] | OPEN_CLIP_CHANGES[name]
     network = open_clip.CLIP(**config)
     network.visual.preprocess_cfg = vars(open_clip.transform.PreprocessCfg(size=network.visual.image_size))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..runtime.onednn import Activation, PackedLinear
 
-_QUICK_GELU_SCALE = 1.702
+QUICK_GELU_SCALE = 1.702
 
 
 class FrozenLinear(nn.Module):
@@ -92,7 +92,7 @@ class Block(nn.Module):
 
         super().__init__()
         # QuickGELU is silu(1.702 x) / 1.702. With the constant folded into the weights, it is a fused kernel.
-        scale = _QUICK_GELU_SCALE if activation == "swish" else 1.0
+        scale = QUICK_GELU_SCALE if activation == "swish" else 1.0
         self.activation: Activation = activation
         self.norm_1 = FrozenLayerNorm(weights, f"{prefix}ln_1", device, eps)
         self.norm_2 = FrozenLayerNorm(weights, f"{prefix}ln_2", device, eps)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import UserError
 from ..settings import FinetuneMode
-from .blocks import FrozenLinear, attend_heads
+from .blocks import QUICK_GELU_SCALE, FrozenLinear, attend_heads
 from .convert import keep_stem_in_float32
 from .tower import ImageTower, get_blocks
 from .tuning import DOWN_SUFFIX, UP_SUFFIX
@@ -27,6 +27,27 @@ class _Adapter(NamedTuple):
 
     down: Tensor
     up: Tensor
+
+
+class _QuickGeluFunction(torch.autograd.Function):
+    """silu(s x) / s, whose derivative is that of silu at s x: one kernel, where autograd would run five."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        scaled = x * QUICK_GELU_SCALE
+        context.save_for_backward(scaled)
+        return F.silu(scaled).div_(QUICK_GELU_SCALE)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        result: Tensor = torch.ops.aten.silu_backward(gradient, *context.saved_tensors)
+        return result
+
+
+class _QuickGelu(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = _QuickGeluFunction.apply(x)
+        return output
 
 
 class _TrainingKernels(TorchFunctionMode):
@@ -77,6 +98,14 @@ def _select_self_attention(module: nn.Module, args: tuple[Any, ...], kwargs: dic
     """A forward pre-hook. open_clip's block passes its input thrice, so that the attention would slice its weight."""
     is_self_attention = kwargs.get("k_x") is args[0] and kwargs.get("v_x") is args[0]
     return args, kwargs | {"k_x": None, "v_x": None} if is_self_attention else kwargs
+
+
+def _convert_open_clip_layers(network: nn.Module) -> None:
+    for name, module in list(network.named_modules()):
+        if hasattr(module, "in_proj_weight"):
+            module.register_forward_pre_hook(_select_self_attention, with_kwargs=True)
+        elif type(module).__name__ == "QuickGELU":  # timm has its own class of this name.
+            network.set_submodule(name, _QuickGelu())
 
 
 class TrainableTower:
@@ -133,9 +162,7 @@ class TrainableTower:
         body = get_blocks(network) if tower.layout else network
         frozen_weights = [weight for weight in _find_matrices(body) if not weight.requires_grad]
         self._kernels = _TrainingKernels(frozen_weights, adapters, dtype)
-        for module in body.modules():
-            if hasattr(module, "in_proj_weight"):
-                module.register_forward_pre_hook(_select_self_attention, with_kwargs=True)
+        _convert_open_clip_layers(body)
         if tower.layout:  # It keeps the residual stream in float32.
             keep_stem_in_float32(network)
 

@@ -64,12 +64,14 @@ def _describe_differences(runs: Sequence[Run], needs_head: bool) -> list[str]:
             for run_parts, value in zip(parts, values, strict=True):
                 run_parts.append(value)
 
+    has_several_modes = len({run.settings.get("finetune", "none") for run in runs}) > 1
     for head in set(heads):
         indices = [index for index, other in enumerate(heads) if other == head]
         head_runs = [runs[index] for index in indices]
         for name in _list_chosen_settings(head_runs):
             values = _format_setting_values(head_runs, name)
-            if len(set(values)) > 1:
+            is_tuned = name == "finetune" and has_several_modes and values[0] != "none"  # Unlike other heads.
+            if len(set(values)) > 1 or is_tuned:
                 for index, value in zip(indices, values, strict=True):
                     parts[index].append(f"{name}={value}")
         for index, versions in zip(indices, _describe_versions(head_runs), strict=True):

@@ -14,6 +14,7 @@ from ..errors import UserError, format_parameter
 from ..metrics.names import SCORED_SPLITS
 from ..metrics.outcomes import Outcomes
 from ..metrics.score_file import ScoreFile
+from ..runtime.logging import logger
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,21 @@ class FileLocation(NamedTuple):
 
 
 def locate_score_file(file: ScoreFile, runs: Sequence[Run], default_split: str = "test") -> FileLocation:
-    """Return the file's own split, or else that of `runs` which has as many images of each pair."""
+    """Return the file's own split, or else that of `runs` which has as many images of each pair.
+
+    A file whose images match no run's is reported, since its metrics are then not comparable with theirs.
+    """
     counts = _count_pair_images(file.outcomes.truth)
     for run in {run.record.definition["labels"]: run for run in runs if run.is_finished}.values():
         dataset = run.labels.dataset
         for split in [file.split] if file.split else dict.fromkeys([default_split, *SCORED_SPLITS]):
             if np.array_equal(counts, _count_pair_images(dataset.pair[dataset.get_rows(SPLITS.index(split))])):
                 return FileLocation(split, dataset.name)
+    if runs:
+        logger.warning(
+            f"The {len(file.outcomes.truth):,} images of {file.path} are not those of any run here, judged by the "
+            "number of each pair. It may be of another data set, or lack some images."
+        )
     return FileLocation(file.split or default_split, "")
 
 

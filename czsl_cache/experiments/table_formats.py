@@ -119,9 +119,8 @@ def _format_latex_column(rows: Sequence[Row], name: str) -> list[str]:
     if not _parse_metric_column(name):
         return ["--" if value in (None, "") else _escape_latex(_format_plain_value(name, value)) for value in values]
 
-    # A score file that matches no run belongs to the first data set.
-    default_data = next((row["data"] for row in rows if row["data"]), "")
-    keys = [(row["data"] or default_data, row["topk"]) for row in rows]
+    # A score file that matches no run competes only with the files that have as many images.
+    keys = [(row["data"] or row.get("images"), row["topk"]) for row in rows]
     cells = []
     for row, key, value in zip(rows, keys, values, strict=True):
         if value is None:

@@ -116,7 +116,8 @@ def _build_file_row(files: Sequence[ScoreFile], runs: Sequence[Run], world: str)
     row: Row = {
         "run": str(files[0].path) + (f" and {len(files) - 1} more" if len(files) > 1 else ""),
         "is_named": bool(files[0].name),
-        "data": locations[0].data,
+        "data": locations[0].data if all(location.data for location in locations) else "",
+        "images": len(files[0].outcomes.truth),
         "topk": files[0].outcomes.topk,
         "finished": True,
         "settings": {},

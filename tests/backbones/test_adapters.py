@@ -63,7 +63,7 @@ def test_merging_an_update_changes_no_feature(name, mode):
     "name, targets",
     [
         ("vit_tiny_patch16_224", {"target_modules": ["qkv", "attn.proj", "fc1", "fc2"]}),
-        ("standard", {"target_modules": ["out_proj", "c_fc", "c_proj"]}),
+        ("quick-gelu", {"target_modules": ["out_proj", "c_fc", "c_proj"]}),
         ("standard", {"target_modules": [], "target_parameters": ["attn.in_proj_weight"]}),
     ],
 )

@@ -286,6 +286,8 @@ def test_a_score_file_of_other_images_is_refused(cached_cli, paths):
     arrays = {name: array for name, array in np.load(file).items() if name != "images"}
     np.savez(file, **arrays | {name: arrays[name][1:] for name in ("scores", "truth")})
     assert "cannot be paired" in cached_cli.get_refusal("compare", paths[2], file)
+    output = cached_cli("runs", paths[2], file, "--columns", "val.auc", "--format", "latex")
+    assert "23 images of val.npz are not those of any run" in output.err and "textbf" not in output.out
     np.savez(file, **arrays)
     assert "paired by their order" in cached_cli("compare", paths[2], file).err
     np.savez(file, **arrays | {"scores": arrays["scores"].T})

@@ -110,6 +110,9 @@ def test_a_fine_tuned_run_does_not_change_the_default_backbone(train, dataset_di
     assert train(backbone=None, out="second")["backbone"] == first["backbone"]
     assert czsl_cache.train("csp", settings=FAST_SETTINGS["csp"])["backbone"] == tiny_backbone
     assert {row["backbone"] for row in czsl_cache.list_runs(["first", "second"])} == {tiny_backbone}
+    czsl_cache.train("zeroshot", out="frozen")
+    names = [row["name"] for row in czsl_cache.list_runs(["first", "frozen"], sort="given")]
+    assert names == ["csp, finetune=lora", "zeroshot"]
 
 
 def test_a_directory_of_seeds_is_no_backbone(train):
