@@ -179,7 +179,7 @@ def _get_description(name: str) -> str | None:
 
 
 class FinetuneSettings(TrainSettings):
-    """The settings of a head on a convolutional network, which random crops suit. Runs record each of the others."""
+    """The settings of a head on a convolutional network, with random crops. Its runs always record `finetune`."""
 
     finetune: FinetuneMode = Field("none", description=_get_description("finetune"))
     finetune_lr: float = Field(2e-5, gt=0, description=_get_description("finetune_lr"))

@@ -218,5 +218,5 @@ def save_inputs(run: Run, recipe: Recipe, settings: Settings, cached: CachedData
         table.write(table_path)
         resolved = resolved.with_settings({"feasibility": str(table_path)})
     resolved.write(run.directory / RECIPE_FILE, run.directory / HEAD_FILE)
-    if (cached.store.directory / TUNED_WEIGHTS_FILE).exists():
+    if cached.is_tuned:
         copy_file(cached.store.directory / TUNED_WEIGHTS_FILE, run.directory / TUNED_WEIGHTS_FILE)

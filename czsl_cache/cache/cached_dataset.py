@@ -53,9 +53,13 @@ class CachedDataset:
         return self.store.directory.parent
 
     @property
+    def is_tuned(self) -> bool:
+        return (self.store.directory / TUNED_WEIGHTS_FILE).exists()
+
+    @property
     def backbone_name(self) -> str:
         """The name that loads the store's network. A fine-tuned network is kept in its store."""
-        return str(self.store.directory) if (self.store.directory / TUNED_WEIGHTS_FILE).exists() else self.store.name
+        return str(self.store.directory) if self.is_tuned else self.store.name
 
     def get_table(self, feature: Feature) -> FeatureTable:
         if feature not in self._tables:

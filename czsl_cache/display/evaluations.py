@@ -19,7 +19,7 @@ def format_run_evaluation(result: EvaluationResult) -> Iterator[Block]:
     title = result["data"]["name"] if "data" in result else result["split"]
     sds = {title: result["sd"].get("tags")} if "sd" in result else None
     tags = format_tags({title: result.get("tags")}, sds)
-    if tags and has_compositional_split(result.get("split_policy"), result["auc"]):
+    if tags and has_compositional_split(result.get("split_policy"), result["auc"], result["tags"]):
         yield from [*format_evaluation(result), "", *tags]
     else:
         yield from [*tags, *format_evaluation(result)]

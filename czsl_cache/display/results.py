@@ -35,9 +35,14 @@ def format_metric_titles(topk: int = 1) -> list[str]:
     return [title if topk == 1 else f"{title}@{topk}" for title in METRIC_TITLES.values()]
 
 
-def has_compositional_split(split_policy: str | None, auc: float | None) -> bool:
-    """Return whether the field's metrics lead a result. Otherwise it is a catalogue's, and its tags do."""
-    return split_policy != "random" and auc is not None
+def has_compositional_split(split_policy: str | None, auc: float | None, tags: TagMetrics | None) -> bool:
+    """Return whether the field's metrics lead a result. Otherwise it is a catalogue's, and its `tags` do.
+
+    A table with further columns and its own split is a catalogue, even if that split has unseen pairs.
+    """
+    if auc is None or split_policy == "random":
+        return False
+    return split_policy == "compositional" or tags is None or len(tags["columns"]) == 2
 
 
 def format_metric_cells(values: Mapping[str, Any], sds: Mapping[str, Any] | None = None) -> list[str]:
@@ -110,7 +115,7 @@ def format_training(result: TrainResult) -> list[Block]:
     metrics: list[Block] = [Table(["split", "world", *format_metric_titles(result.get("topk", 1))], rows)]
     metrics += _format_feasibility(result)
     tags = format_tags(result.get("tags", {}), sds.get("tags"))
-    if tags and has_compositional_split(policy, result["val"]["closed"]["auc"]):
+    if tags and has_compositional_split(policy, result["val"]["closed"]["auc"], result["tags"]["val"]):
         return [*metrics, "", *tags, summary]
     return [*tags, *metrics, summary]
 

@@ -80,7 +80,7 @@ def select_store(
     if settings.trains_backbone:
         if recipe.backbone is None:
             candidates = [CachedDataset(dataset, keys, store, device) for store in stores if not store.is_imported]
-            pretrained = [cached for cached in candidates if cached.backbone_name == cached.store.name]
+            pretrained = [cached for cached in candidates if not cached.is_tuned]
             name = _select_backbone(head_class, recipe.settings, pretrained) or name
         store = Store.create_for_backbone(folders.cache, load_backbone(recipe.backbone or name))
         return CachedDataset(dataset, keys, store, device)
@@ -128,8 +128,9 @@ def _select_backbone(head_class: type[Head], values: SettingValues, candidates: 
         settings = resolve_settings(head_class, values, cached.store.spec)
         if find_incompatibility(head_class, settings, cached.store.spec):
             continue
-        rows = cached.dataset.get_all_rows(TRAIN)  # A fine-tuned run stores the features of val and test alone.
-        if any(not cached.get_table(feature).is_missing[rows].all() for feature in head_class.features(settings)):
+        # A fine-tuned run stores the features of val and test alone, which do not make its backbone a choice.
+        is_absent = np.any if cached.is_tuned else np.all
+        if any(not is_absent(cached.get_table(feature).is_missing) for feature in head_class.features(settings)):
             usable_stores.append(cached.store)
 
     for name in (head_class.get_spec().backbone, Head.get_spec().backbone):

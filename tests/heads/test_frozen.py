@@ -91,7 +91,7 @@ def test_saving_the_files_during_several_seeds_has_no_effect(cached_cli, options
 def test_a_sweep_and_its_recipe_keep_the_head_of_its_launch(cached_cli, options, monkeypatch, worker_count):
     Path("grid.toml").write_text("mode = 'grid'\n[space]\nlr = [0.01]\nweight_decay = [0.0, 1e-9]")
     expected = cached_cli.run_json("train", *options, "--set", "lr=0.01")
-    call_before(monkeypatch, SweepRunner, "retry_failed_study", break_head)
+    call_before(monkeypatch, SweepRunner, "retry_failed_trials", break_head)
     result = cached_cli.run_json("sweep", "grid.toml", *options, "--workers", worker_count, "--out", "sweep")
     assert get_losses(result["winner"]["run"]) == pytest.approx(get_losses(expected["run"]), rel=1e-3)
     assert len({trial["value"] for trial in result["trials"]}) == 1

@@ -57,11 +57,13 @@ def describe_scores(scored: ScoredSplit, split: str, folders: Folders) -> Templa
         rows = rows[np.argsort(top_scores[rows, SEEN] - top_scores[rows, UNSEEN], kind="stable")[:MAX_MATCHES]]
         matches.append((format_pair(pair), [describe_image(row, pair) for row in rows]))
     metrics = compute_metrics(outcomes, schema.encoding)
+    split_policy = run.result.get("split_policy") if run else None
+    tags = run.result.get("tags", {}).get(split) if run else None
     return {
         "name": str(scored.path),
         "run": run,
         "metrics": metrics,
-        "is_compositional": has_compositional_split(run.result.get("split_policy") if run else None, metrics["auc"]),
+        "is_compositional": has_compositional_split(split_policy, metrics["auc"], tags),
         "interval": compute_interval(margins.compute_auc(), bootstrap_metric([[margins]], np.arange(len(truth)), 500)),
         "bias": bias,
         "pairs": [
