@@ -12,6 +12,7 @@ from ..display.rendering import attach_formatter
 from ..display.results import format_data_check, tabulate_splits
 from ..errors import UserError, format_parameter
 from ..experiments import table_formats, tables
+from ..experiments.grouping import compute_source_id
 from ..metrics.names import SCORED_SPLITS, WORLDS
 from ..metrics.protocol import Metrics
 from ..metrics.score_file import score_file
@@ -216,8 +217,8 @@ def list_runs(
         conditions.append(f"backbone={backbone}")
     world = validate_choice("world", world, WORLDS)
     column_names = arguments.split_names(columns)
-    listing = tables.Listing.read(paths)
-    rows = tables.select_rows(listing, world, mean, conditions, sort, column_names)
+    members = tables.read_members(paths)
+    rows = tables.select_rows(members, world, mean, conditions, sort, column_names)
 
     if out:
         format_name = str(format).lower() if format else table_formats.SUFFIXES.get(Path(out).suffix.lower())
@@ -227,5 +228,5 @@ def list_runs(
             )
         text = table_formats.format_table(rows, format_name, column_names, world)
         content = text.encode("utf-8-sig" if format_name == "csv" else "utf-8", "replace")
-        OutputFile(Path(out), "a table of runs", listing.list_source_ids(), overwrite).write(content)
+        OutputFile(Path(out), "a table of runs", list(map(compute_source_id, members)), overwrite).write(content)
     return rows

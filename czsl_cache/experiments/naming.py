@@ -7,9 +7,8 @@ from pathlib import PurePath
 
 from ..artifacts.run import Run
 from ..metrics.score_file import ScoreFile
+from .grouping import Group
 
-Group = Sequence[Run] | Sequence[ScoreFile]
-"""What one row or curve stands for: seeds of a recipe, or score files of one name."""
 _PATH_SETTINGS = ("start_from", "feasibility")
 
 

@@ -15,6 +15,7 @@ from ..metrics.names import SCORED_SPLITS
 from ..metrics.outcomes import Outcomes
 from ..metrics.score_file import ScoreFile
 from ..runtime.logging import logger
+from .grouping import Member
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,15 @@ class ScoredSplit:
     outcomes: Outcomes
     schema: LabelSchema
     images: Sequence[str] | None
-    run: Run | None = None
-    file: ScoreFile | None = None
+    member: Member
+
+    @property
+    def run(self) -> Run | None:
+        return self.member if isinstance(self.member, Run) else None
+
+    @property
+    def file(self) -> ScoreFile | None:
+        return self.member if isinstance(self.member, ScoreFile) else None
 
 
 class ScoredSources(NamedTuple):
@@ -94,7 +102,7 @@ def load_sources(paths: Sequence[Path], split: str | None, world: str | None, pr
     for path in paths:
         if path in files:
             file = files[path]
-            seeds.append([ScoredSplit(path, file.outcomes, file.schema, file.images, file=file)])
+            seeds.append([ScoredSplit(path, file.outcomes, file.schema, file.images, file)])
         else:
             seeds.append([_load_run_split(run, split, world, topk) for run in runs_by_path[path]])
     return ScoredSources(split, world, topk, seeds)
@@ -104,4 +112,4 @@ def _load_run_split(run: Run, split: str, world: str, topk: int) -> ScoredSplit:
     dataset = run.labels.dataset
     outcomes = run.load_outcomes(split, world).keep_top(topk)
     images = dataset.images[dataset.get_rows(SPLITS.index(split))].tolist()
-    return ScoredSplit(run.directory, outcomes, LabelSchema(dataset.attrs, dataset.objs), images, run=run)
+    return ScoredSplit(run.directory, outcomes, LabelSchema(dataset.attrs, dataset.objs), images, run)

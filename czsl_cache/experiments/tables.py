@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..artifacts.records import SettingValues
 from ..artifacts.run import Run, find_runs, list_kept_directories
@@ -14,9 +14,8 @@ from ..errors import UserError, create_unknown_name_error, format_parameter
 from ..metrics.names import SCORED_SPLITS, WORLDS
 from ..metrics.protocol import METRICS, Metrics, compute_mean_and_sd, compute_metrics
 from ..metrics.score_file import ScoreFile
-from ..storage.outputs import hash_file
-from .grouping import group_files, group_runs
-from .naming import Group, name_groups
+from .grouping import Group, Member, group_members
+from .naming import name_groups
 from .sources import locate_score_file
 
 Row = dict[str, Any]
@@ -34,28 +33,24 @@ _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
-class Listing(NamedTuple):
-    """What some paths contain."""
+def read_members(paths: Sequence[Path]) -> list[Member]:
+    """Return what `paths` contain, in order. Score files are scored at the top k that all runs share, or else at 1."""
+    runs_by_path = {path: find_runs(list_kept_directories(path) or [path]) for path in paths if not path.is_file()}
+    topks = {run.topk for runs in runs_by_path.values() for run in runs}
+    topk = topks.pop() if len(topks) == 1 else 1
+    members: list[Member] = []
+    for path in paths:
+        if path in runs_by_path:
+            members += runs_by_path[path]
+        else:
+            members.append(ScoreFile.read(path, topk))
+    return members
 
-    members: list[Run | ScoreFile]
-    """In the order of the paths."""
 
-    @classmethod
-    def read(cls, paths: Sequence[Path]) -> "Listing":
-        """Score files are scored at the top k that all the runs share, or else at 1."""
-        runs_by_path = {path: find_runs(list_kept_directories(path) or [path]) for path in paths if not path.is_file()}
-        topks = {run.topk for runs in runs_by_path.values() for run in runs}
-        topk = topks.pop() if len(topks) == 1 else 1
-        members: list[Run | ScoreFile] = []
-        for path in paths:
-            if path in runs_by_path:
-                members += runs_by_path[path]
-            else:
-                members.append(ScoreFile.read(path, topk))
-        return cls(members)
-
-    def list_source_ids(self) -> list[str]:
-        return [member.id if isinstance(member, Run) else hash_file(member.path) for member in self.members]
+def _build_row(group: Group, all_runs: Sequence[Run], world: str) -> Row:
+    if runs := [member for member in group if isinstance(member, Run)]:
+        return _build_run_row(runs, world)
+    return _build_file_row([member for member in group if isinstance(member, ScoreFile)], all_runs, world)
 
 
 def _build_run_row(runs: Sequence[Run], world: str) -> Row:
@@ -174,19 +169,14 @@ def _sort_rows(rows: Sequence[Row], name: str, descending: bool) -> list[Row]:
 
 
 def select_rows(
-    listing: Listing, world: str, mean: bool, conditions: Sequence[str], sort: str, columns: Sequence[str] = ()
+    members: Sequence[Member], world: str, mean: bool, conditions: Sequence[str], sort: str, columns: Sequence[str] = ()
 ) -> list[Row]:
     """Return the rows that meet every condition, named and sorted. With `mean`, a repeated run counts once.
 
     Raise `UserError` if a condition, `sort` or `columns` has an unknown name.
     """
-    runs = [member for member in listing.members if isinstance(member, Run)]
-    files = [member for member in listing.members if isinstance(member, ScoreFile)]
-    grouped_rows: list[tuple[Group, Row]] = []
-    grouped_rows += [(group, _build_run_row(group, world)) for group in group_runs(runs, by_recipe=mean)]
-    grouped_rows += [(group, _build_file_row(group, runs, world)) for group in group_files(files, by_name=mean)]
-    indices = {id(member): index for index, member in enumerate(listing.members)}
-    grouped_rows.sort(key=lambda item: min(indices[id(member)] for member in item[0]))
+    runs = [member for member in members if isinstance(member, Run)]
+    grouped_rows = [(group, _build_row(group, runs, world)) for group in group_members(members, joins_seeds=mean)]
 
     parsed_conditions = list(map(_parse_condition, conditions))
     sort_name = sort.removeprefix("-")
@@ -200,7 +190,8 @@ def select_rows(
     _set_names(grouped_rows)
     for condition in parsed_conditions:
         grouped_rows = [(group, row) for group, row in grouped_rows if _meets_condition(row, *condition)]
-    _set_names(grouped_rows)
+    if parsed_conditions:
+        _set_names(grouped_rows)
     rows = [row for _, row in grouped_rows]
     return rows if sort == GIVEN_ORDER else _sort_rows(rows, sort_name, descending=sort.startswith("-"))
 

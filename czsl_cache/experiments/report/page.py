@@ -8,17 +8,16 @@ from ...artifacts.run import SWEEP_FILE, SWEEP_FORMAT, list_kept_directories, lo
 from ...directories import Folders
 from ...display.pages import render_page
 from ...storage.documents import read_json
-from ...storage.outputs import hash_file
 from ...storage.paths import slugify
-from ..grouping import group_files, group_runs
-from ..naming import Group, name_groups
+from ..grouping import compute_source_id, group_members
+from ..naming import name_groups
 from ..sources import ScoredSplit, load_sources
 from ..tables import find_differing_settings
 from .charts import Chart, format_points, get_colour, render_chart, render_inline_svg
 from .curves import NamedSeeds, build_curve_charts
 from .details import describe_scores
 from .effects import compute_effect_sizes, find_inactive_settings
-from .tags import build_precision_chart, describe_tags
+from .tags import build_precision_chart, describe_tags, load_reported_outcomes
 
 
 class Report:
@@ -43,7 +42,7 @@ class Report:
         return directories
 
     def list_source_ids(self) -> list[str]:
-        return [scored.run.id if scored.run else hash_file(scored.path) for scored in self._scored]
+        return [compute_source_id(scored.member) for scored in self._scored]
 
     def render_page(self, folders: Folders) -> str:
         split = self._sources.split
@@ -85,19 +84,15 @@ class Report:
             yield from (effect.chart for effect in sweep["effects"])
         for name, seeds in self._groups:
             for run in (scored.run for scored in seeds if scored.run):
-                if chart := build_precision_chart(run, self._sources.split):
+                if chart := build_precision_chart(run, load_reported_outcomes(run, self._sources.split)):
                     yield chart._replace(name=f"{chart.name}-{slugify(name)}-seed-{run.record.seed}")
 
 
 def _group_seeds(scored_splits: Sequence[ScoredSplit]) -> list[NamedSeeds]:
     """Return the rows of `czsl runs --mean`, in the order in which they were named."""
-    by_id = {id(scored.run or scored.file): (index, scored) for index, scored in enumerate(scored_splits)}
-    groups: list[Group] = [
-        *group_runs([scored.run for scored in scored_splits if scored.run], by_recipe=True),
-        *group_files([scored.file for scored in scored_splits if scored.file], by_name=True),
-    ]
-    groups.sort(key=lambda group: min(by_id[id(member)][0] for member in group))
+    by_id = {id(scored.member): scored for scored in scored_splits}
+    groups = group_members([scored.member for scored in scored_splits], joins_seeds=True)
     return [
-        NamedSeeds(name, [by_id[id(member)][1] for member in group])
+        NamedSeeds(name, [by_id[id(member)] for member in group])
         for name, group in zip(name_groups(groups), groups, strict=True)
     ]

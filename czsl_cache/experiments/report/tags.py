@@ -1,11 +1,13 @@
 """The template's variables for one run's tags: its summary, precision-coverage curves and a table of each column."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ...artifacts.run import Run
 from ...display.results import format_tags
 from ...tagging.metrics import compute_percentage
-from ...tagging.outcomes import load_tag_outcomes
+from ...tagging.outcomes import ColumnOutcomes, load_tag_outcomes
 from .charts import Chart, Series
 from .details import TemplateVariables
 
@@ -30,12 +32,14 @@ def _tabulate_values(values: list[str], counts: np.ndarray) -> list[tuple[str, f
     return sorted(rows, key=lambda row: row[-1], reverse=True)
 
 
-def build_precision_chart(run: Run, split: str) -> Chart | None:
-    """Return None if the run reports no tags, as on a benchmark, or has no point."""
-    if not run.result.get("tags"):
-        return None
+def load_reported_outcomes(run: Run, split: str) -> Sequence[ColumnOutcomes]:
+    """Return each column's curve and counts; none if the run reports no tags, as on a benchmark, or stores none."""
+    return load_tag_outcomes(run, split) if run.result.get("tags") else []
+
+
+def build_precision_chart(run: Run, outcomes: Sequence[ColumnOutcomes]) -> Chart | None:
+    """Return None if the result of `load_reported_outcomes` has no point."""
     series = []
-    outcomes = load_tag_outcomes(run, split) or []
     for index, (column, (curve, _)) in enumerate(zip(run.labels.dataset.columns, outcomes, strict=False)):
         coverages, precisions = _sample_curve(curve).tolist()
         series.append(Series(column.name, index, coverages, precisions, run.record.seed))
@@ -45,12 +49,12 @@ def build_precision_chart(run: Run, split: str) -> Chart | None:
 
 def describe_tags(run: Run, split: str) -> TemplateVariables | None:
     """Return None if the run reports no tags, or stores no outcomes of them."""
-    outcomes = load_tag_outcomes(run, split)
-    if not (outcomes and run.result.get("tags")):
+    outcomes = load_reported_outcomes(run, split)
+    if not outcomes:
         return None
     columns = zip(run.labels.dataset.columns, outcomes, strict=False)
     return {
         "summary": format_tags({split: run.result["tags"].get(split)}),
-        "chart": build_precision_chart(run, split),
+        "chart": build_precision_chart(run, outcomes),
         "tables": [(column.name, _tabulate_values(column.values, counts)) for column, (_, counts) in columns],
     }
