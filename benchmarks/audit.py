@@ -10,12 +10,14 @@ from cleanlab.multilabel_classification.rank import get_label_quality_scores as 
 from cleanlab.rank import get_label_quality_scores
 
 from czsl_cache import Folders
-from czsl_cache.analysis.audit import assign_folds, audit_columns
-from czsl_cache.api.analysis import open_audit_features
+from czsl_cache.analysis.audit import FOLD_COUNT, audit_columns
+from czsl_cache.api.analysis import open_probe_features
+from czsl_cache.cache.labelled import load_readable_rows
 from czsl_cache.cache.signatures import find_group_ids
 from czsl_cache.cli.output import print_result
 from czsl_cache.data.columns import Column
 from czsl_cache.data.schema import UNKNOWN
+from czsl_cache.data.splits.groups import assign_folds
 from czsl_cache.display.rendering import Table
 from czsl_cache.runtime.device import select_device
 from czsl_cache.tagging.metrics import encode_multi_hot
@@ -79,7 +81,7 @@ def main(
     """Plant errors in all measured columns of the cached DATA at once, and print their share of the top suspects."""
     folders = Folders()
     rng = np.random.default_rng(seed)
-    cached, features = open_audit_features(data, backbone, folders, select_device())
+    cached, features = open_probe_features(*load_readable_rows(data, folders), backbone, folders, select_device())
     if unknown_names := set(names) - {column.name for column in cached.dataset.columns}:
         raise click.BadParameter(f"{data} has no column {min(unknown_names)!r}", param_hint="--column")
     columns = list(cached.dataset.columns)
@@ -94,7 +96,7 @@ def main(
     seconds = time.perf_counter() - start
     start = time.perf_counter()
     pooled = load_pooled(cached, features)
-    folds = assign_folds(group_ids, cached.keys)
+    folds = assign_folds(group_ids, cached.keys, FOLD_COUNT)
     results = []
     for audit in audits:
         rows = planted[audit.column.name]

@@ -7,6 +7,7 @@ import numpy as np
 
 import czsl_cache
 from czsl_cache.analysis.query import QueryParser
+from czsl_cache.analysis.search import RunSearch
 from czsl_cache.artifacts.run import load_finished_runs
 from czsl_cache.cli.output import print_result
 from czsl_cache.data.dataset import VAL
@@ -28,6 +29,7 @@ def main(run_directory: Path, top: int, as_json: bool) -> None:
     if not len(pairs := pairs[counts >= top]):
         raise click.BadParameter(f"no pair has {top} val images", param_hint="--top")
     search = czsl_cache.load_search(run_directory, dataset.source, preload=False)
+    assert isinstance(search, RunSearch)
     is_seen = np.isin(pairs, dataset.vocabulary.seen)
     parsers = {
         "head": search.parser,

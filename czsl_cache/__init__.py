@@ -8,7 +8,8 @@ from .errors import RunError, UserError
 
 if TYPE_CHECKING:
     from .api.analysis import audit, load_search, search
-    from .api.datasets import get_data, init_data, split_data
+    from .api.catalogues import fill, list_next_rows
+    from .api.datasets import apply_labels, get_data, init_data, split_data
     from .api.features import extract, import_embeddings, read_features
     from .api.maintenance import list_cache, remove_cache, verify_cache
     from .api.runs import evaluate
@@ -18,14 +19,16 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Folders", "RunError", "UserError",
-    "audit", "check_data", "compare", "evaluate", "export", "extract", "get_data", "import_embeddings", "init_data",
-    "list_cache", "list_runs", "list_settings", "load_run", "load_search", "predict", "read_features", "remove_cache",
-    "report", "reproduce", "score", "search", "split_data", "sweep", "train", "verify_cache",
+    "apply_labels", "audit", "check_data", "compare", "evaluate", "export", "extract", "fill", "get_data",
+    "import_embeddings", "init_data", "list_cache", "list_next_rows", "list_runs", "list_settings", "load_run",
+    "load_search", "predict", "read_features", "remove_cache", "report", "reproduce", "score", "search", "split_data",
+    "sweep", "train", "verify_cache",
 ]  # fmt: skip
 
 _FUNCTIONS_BY_MODULE = {
     "analysis": ("audit", "load_search", "search"),
-    "datasets": ("get_data", "init_data", "split_data"),
+    "catalogues": ("fill", "list_next_rows"),
+    "datasets": ("apply_labels", "get_data", "init_data", "split_data"),
     "features": ("extract", "import_embeddings", "read_features"),
     "maintenance": ("list_cache", "remove_cache", "verify_cache"),
     "runs": ("evaluate",),

@@ -10,7 +10,7 @@ import click
 
 import czsl_cache
 from czsl_cache.cli import czsl
-from czsl_cache.heads.base import SMALL_TRAIN_SIZE, Head
+from czsl_cache.heads.base import Head
 from czsl_cache.heads.listing import SettingDescription, describe_settings
 from czsl_cache.heads.registry import get_builtin_heads
 from czsl_cache.inference.predictor import Predictor
@@ -82,7 +82,8 @@ def describe_heads() -> Iterator[str]:
         scoring_names = "`, `".join(sorted(head.get_spec().scoring_settings))
         yield f"Default backbone: `{head.backbone}`. Scoring settings: `{scoring_names}`."
         if overrides := " ".join(f"{name}={value}" for name, value in head.small_data_defaults.items()):
-            yield f"Defaults for up to {SMALL_TRAIN_SIZE} training images, unless one of these is set: `{overrides}`."
+            size = head.small_train_size
+            yield f"Defaults for up to {size:,} training images, unless one of these is set: `{overrides}`."
         if overrides := " ".join(f"{name}={json.dumps(value)}" for name, value in head.aspect_defaults.items()):
             yield f"Defaults with a transformer other than CLIP's: `{overrides}`."
         yield format_settings(settings)

@@ -14,7 +14,8 @@ from ..cache.cached_dataset import CachedDataset
 from ..cache.store import Feature
 from ..data.columns import Column
 from ..data.schema import UNKNOWN
-from ..data.splits.groups import hash_texts
+from ..data.sheet import Sheet
+from ..data.splits.groups import assign_folds
 from ..errors import UserError
 from ..runtime.logging import logger, track_progress
 from .label_model import MAX_NOISE_RATE, LabelModel
@@ -40,6 +41,10 @@ class Suspect(TypedDict):
     suggestion: str
     score: float
     """The estimated probability that `label` is wrong."""
+    row: int | None
+    """The number, in a spreadsheet, of the table's row that holds the label; None without a table."""
+    id: str
+    """The image as the table names it."""
 
 
 class CellScores(NamedTuple):
@@ -63,33 +68,27 @@ class ColumnAudit:
     removed: np.ndarray
     added: np.ndarray
 
-    def describe_suspect(self, index: int, images: np.ndarray) -> Suspect:
+    def describe_suspect(self, index: int, sheet: Sheet, sheet_rows: np.ndarray) -> Suspect:
+        """`sheet_rows` has the index in the sheet's data set of each audited row."""
         row = self.rows[index]
+        sheet_row = int(sheet_rows[row])
+        column_index = [column.name for column in sheet.dataset.columns].index(self.column.name)
         values = self.column.values
         edited = {*self.column.targets[row].tolist(), int(self.added[index])} - {int(self.removed[index]), UNKNOWN}
         probability = float(_compute_sigmoid(self.log_odds[index]))
         return Suspect(
-            image=images[row],
+            image=sheet.dataset.images[sheet_row],
             column=self.column.name,
             label=VALUE_SEPARATOR.join(self.column.get_labels(row)),
             suggestion=VALUE_SEPARATOR.join(values[value] for value in sorted(edited)),
             score=round(probability, 6),
+            row=sheet.get_row_number(sheet.find_label_line(sheet_row, column_index)),
+            id=sheet.get_id(sheet_row),
         )
 
 
 def _compute_sigmoid(log_odds: np.ndarray) -> np.ndarray:
     return (1 + np.tanh(log_odds.astype(np.float64) / 2)) / 2  # It cannot overflow.
-
-
-def assign_folds(group_ids: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Return each row's fold. A group is in one fold, which the content `keys` determine, and not the rows' order."""
-    sizes = np.bincount(group_ids)
-    if len(sizes) < 2:
-        raise UserError("An audit needs at least two images that are neither duplicates nor in the same group.")
-    hashes = np.zeros(len(sizes), np.uint64)
-    np.add.at(hashes, group_ids, hash_texts(keys.astype(str).tolist()))
-    group_ranks = np.lexsort((hashes, -sizes)).argsort()
-    return group_ranks[group_ids] % FOLD_COUNT
 
 
 def score_cells(logits: Tensor, is_label: Tensor, is_multi_label: bool, noise_rate: float) -> CellScores:
@@ -171,7 +170,9 @@ def audit_columns(
     cached: CachedDataset, features: Iterable[Feature], group_ids: np.ndarray, names: Sequence[str], min_score: float
 ) -> list[ColumnAudit]:
     """Return the suspects of the columns `names`, or of all. Rows with equal `group_ids` are held out together."""
-    folds = assign_folds(group_ids, cached.keys)
+    if not group_ids.any():
+        raise UserError("An audit needs at least two images that are neither duplicates nor in the same group.")
+    folds = assign_folds(group_ids, cached.keys, FOLD_COUNT)
     all_columns = cached.dataset.columns
     columns = []
     for column in all_columns:
@@ -182,6 +183,8 @@ def audit_columns(
         else:
             logger.info(f"Skipping the column '{column.name}': it needs two values, and labels in two folds.")
 
+    if not columns:
+        return []
     projected = project_features([cached.get_table(feature) for feature in sorted(features)], cached.keys)
     audits = []
     with track_progress("Auditing columns", len(columns)) as advance:
@@ -194,10 +197,12 @@ def audit_columns(
     return audits
 
 
-def rank_suspects(audits: Sequence[ColumnAudit], images: np.ndarray, top: int | None) -> list[tuple[int, Suspect]]:
+def rank_suspects(
+    audits: Sequence[ColumnAudit], sheet: Sheet, sheet_rows: np.ndarray, top: int | None
+) -> list[tuple[int, Suspect]]:
     """Return the row and the description of the `top` suspects of all columns, by descending score."""
     cells = [(audit, index) for audit in audits for index in range(len(audit.rows))]
     log_odds = np.concatenate([np.zeros(0), *(audit.log_odds for audit in audits)])
     order = np.argsort(-log_odds, kind="stable")[:top]
     ranked = (cells[index] for index in order.tolist())
-    return [(int(audit.rows[index]), audit.describe_suspect(index, images)) for audit, index in ranked]
+    return [(int(audit.rows[index]), audit.describe_suspect(index, sheet, sheet_rows)) for audit, index in ranked]

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from pathlib import Path
 
-from ..errors import UserError, format_parameter
+from ..errors import UserError, create_unknown_name_error, format_parameter
+from ..text import normalize_label
 
 PathLike = str | Path
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
@@ -12,6 +13,7 @@ RESAMPLING_UNITS = ("images", "pairs")
 TOPK_RANGE = (1, 100)
 SPLIT_POLICIES = ("random", "compositional")
 DEFAULT_MIN_SCORE = 0.25
+DEFAULT_NEXT_COUNT = 100
 SHARE_RANGE = (0.01, 0.3)
 TABLE_FORMATS = ("table", "csv", "markdown", "latex")
 SAMPLES_RANGE = (100, 100_000)
@@ -39,6 +41,17 @@ def convert_path(path: PathLike | None) -> Path | None:
 def convert_names(values: PathLike | Iterable[PathLike] | None) -> list[str]:
     """Return a name or path, or several, as a list of strings."""
     return [str(values)] if isinstance(values, str | Path) else list(map(str, values or ()))
+
+
+def select_column_names(names: str | Iterable[str] | None, available: Iterable[str]) -> list[str]:
+    """Return `names` in the spelling of `available`. Raise `UserError` for one that is not among them."""
+    spellings = {normalize_label(name): name for name in available}
+    selected = []
+    for name in convert_names(names):
+        if normalize_label(name) not in spellings:
+            raise create_unknown_name_error("column", name, spellings.values())
+        selected.append(spellings[normalize_label(name)])
+    return selected
 
 
 def split_names(values: str | Iterable[str]) -> list[str]:

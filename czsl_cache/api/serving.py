@@ -13,7 +13,7 @@ from ..inference.export.writer import ExportResult, export_run
 from ..inference.prediction_file import PredictionFile
 from ..inference.predictions import ImagePrediction
 from ..inference.predictor import Predictor
-from ..inference.tables import PredictionTable
+from ..inference.tables import create_prediction_table
 from ..runtime.device import retain_freed_memory, select_device
 from ..runtime.logging import logger
 from .arguments import PathLike, convert_names
@@ -135,7 +135,7 @@ def predict(
     novel_count = 0
     with ExitStack() as stack:
         if output:
-            table = PredictionTable(predictor.column_names)
+            table = create_prediction_table(predictor.column_names)
             consumers.insert(0, stack.enter_context(output.open_writer(table)))
         for result in stack.enter_context(closing(iterator)):
             image_count += 1

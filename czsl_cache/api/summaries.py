@@ -76,7 +76,8 @@ def compare(
     Returns:
         The document of `czsl compare --json`: `auc`, `low` and `high` for each of `runs` and, with `second`, for the
         `difference` second − first or, with `others`, the `differences`. `shared` is present if the images differ.
-        Where AUC is undefined, `metric` is `accuracy`, and the intervals are those of each `accuracy`.
+        Where AUC is undefined, `metric` is `accuracy`, and the intervals are those of each `accuracy`. For a
+        catalogue, `columns` has the `runs` and the `differences` of each label column's accuracy.
 
     Raises:
         UserError: An argument is invalid, a run was not scored on `split` in `world`, or the runs share no image.
@@ -168,7 +169,7 @@ def list_runs(
     data: str | None = None,
     backbone: str | None = None,
     where: str | Sequence[str] = (),
-    sort: str = "-val.auc",
+    sort: str | None = None,
     world: str = "closed",
     mean: bool = False,
     columns: str | Sequence[str] = (),
@@ -186,6 +187,7 @@ def list_runs(
         backbone: Only this backbone's runs.
         where: Conditions such as `lr<1e-3` or `val.auc>30`, all of which must hold.
         sort: A column or setting, with a leading `-` for descending order. `given` keeps the order of `directories`.
+            By default, `-val.auc` or, for catalogues, `-val.accuracy`.
         world: `closed` or `open`: that of the columns which name none, such as `val.auc`.
         mean: One row for all seeds of a recipe, with standard deviations under `sd`.
         columns: The file's columns after each row's name: metrics such as `test.open.auc`, settings, or `seconds`.
@@ -196,7 +198,7 @@ def list_runs(
 
     Returns:
         The document of `czsl runs --json`: a row for each run, with its `name`, its `settings`, and metrics
-        such as `val.auc` and `val.open.auc`.
+        such as `val.auc` and `val.open.auc`. A catalogue's has `val.accuracy.COLUMN`, and their mean `val.accuracy`.
 
     Raises:
         UserError: An argument is invalid, or `out` has other content.

@@ -91,7 +91,7 @@ def train(
     torch_device = select_device(device)
     out = convert_path(out)
     earlier = open_earlier_recipe(recipe, folders, torch_device, out) if resume else None
-    recipe, cached = earlier or (recipe, open_cached_dataset(recipe, folders, torch_device))
+    recipe, cached = earlier or (recipe, open_cached_dataset(recipe, folders, torch_device, needs_labels=False))
     return attach_formatter(train_recipe(recipe, cached, folders.runs, out, options), format_training)
 
 

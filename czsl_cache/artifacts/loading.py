@@ -198,10 +198,26 @@ def load_final_model(
     backbone = restore_backbone(get_backbone_name(run), store.identity) if "weights" in store.identity else None
     if backbone and backbone.identity["weights"] != store.identity["weights"]:
         raise UserError(f"{backbone.name} now has other weights than {run.directory} was trained on.")
-    is_refitted = (run.directory / REFIT_FILE).exists()
-    vocabulary = (run.labels.dataset.with_all_in_train() if is_refitted else run.labels.dataset).vocabulary
     load_text_tower = backbone.create_text_tower if backbone and store.spec.has_text_tower else None
-    head = build_head(head_class, settings, vocabulary, store, load_text_tower, device)
-    weights_path = run.directory / (REFIT_FILE if is_refitted else WEIGHTS_FILE)
+    head = build_head(head_class, settings, _get_final_vocabulary(run), store, load_text_tower, device)
+    return _load_final_weights(run, head, store, backbone)
+
+
+def load_cached_model(run: Run, cached: CachedDataset, trust_code: bool = False) -> FinalModel:
+    """Return the model of `load_final_model` without a backbone, for the features and the text tower of `cached`."""
+    head_class, settings = load_head_class(run, trust_code)
+    store = Store.from_description(run.directory, run.record.cache)
+    load_text_tower = cached.get_text_tower if store.spec.has_text_tower else None
+    head = build_head(head_class, settings, _get_final_vocabulary(run), store, load_text_tower, cached.device)
+    return _load_final_weights(run, head, store, None)
+
+
+def _get_final_vocabulary(run: Run) -> Vocabulary:
+    dataset = run.labels.dataset
+    return (dataset.with_all_in_train() if run.is_refitted else dataset).vocabulary
+
+
+def _load_final_weights(run: Run, head: Head, store: Store, backbone: Backbone | None) -> FinalModel:
+    weights_path = run.directory / (REFIT_FILE if run.is_refitted else WEIGHTS_FILE)
     version = read_file_versions([weights_path])
     return FinalModel(head.eval(), load_weights(head, weights_path), weights_path, version, store, backbone)

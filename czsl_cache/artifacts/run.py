@@ -12,7 +12,7 @@ import numpy as np
 from ..data.builtin import DIRECTORY_NAMES
 from ..data.columns import Column
 from ..data.dataset import Dataset
-from ..data.schema import PairEncoding
+from ..data.schema import EMPTY_ATTRIBUTE, PairEncoding
 from ..errors import DamagedFileError, UserError, format_items, format_parameter
 from ..metrics.outcomes import Outcomes
 from ..storage.arrays import read_arrays, write_arrays
@@ -68,9 +68,17 @@ class Run:
         return self.record.result is not None
 
     @property
+    def is_refitted(self) -> bool:
+        return (self.directory / REFIT_FILE).exists()
+
+    @property
     def settings(self) -> SettingValues:
         """Every setting that is known."""
         return self.record.settings | self.record.omitted_settings
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.record.data["attrs"] != [EMPTY_ATTRIBUTE]
 
     @property
     def topk(self) -> int:
@@ -108,6 +116,8 @@ class Run:
         }
         arrays |= {f"targets{index}": column.targets for index, column in enumerate(dataset.columns)}
         arrays |= {f"listed{split}": pairs for split, pairs in dataset.listed.items()}
+        if dataset.is_chosen is not None:
+            arrays["chosen"] = dataset.is_chosen
         if dataset.groups is not None:
             arrays["groups"] = _encode_json({"column": dataset.group_column, "values": dataset.groups.tolist()})
         write_arrays(self.directory / LABELS_FILE, arrays)
@@ -130,6 +140,8 @@ class Run:
             group_column=groups["column"] if groups else None,
             published=bool(arrays["published"]),
             split_origin=data.get("split_policy"),
+            has_pairs=self.has_pairs,
+            is_chosen=arrays.get("chosen"),
         )
         return RunLabels(dataset, arrays["keys"])
 

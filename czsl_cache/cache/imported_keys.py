@@ -3,7 +3,7 @@
 Such a name may be a row number, which every table has. So an import belongs to the labels that it was made for.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..data.dataset import Dataset
@@ -48,7 +48,7 @@ def find_own_import(cache: Path, dataset: Dataset) -> Manifest | None:
     row_labels = get_row_labels(dataset)
     if _are_row_numbers(imported_labels):
         return manifest if _count_agreeing_rows(row_labels, manifest) else None
-    matches = [obj == imported_labels[name][1] for name, (_, obj) in row_labels.items() if name in imported_labels]
+    matches = [obj == imported_obj for (_, obj), (_, imported_obj) in _pair_labels(row_labels, manifest)]
     return manifest if sum(matches) > MIN_OWN_AGREEMENT * len(matches) else None
 
 
@@ -84,10 +84,17 @@ def _has_imported_keys(manifest: Manifest) -> bool:
     return any(key and not fingerprint for key, fingerprint in manifest["images"].values())
 
 
+def _pair_labels(row_labels: dict[str, tuple[str, str]], manifest: Manifest) -> Iterator[tuple[tuple[str, ...], ...]]:
+    """Yield each shared name's current and imported labels. A label that was blank at the import is taken as blank."""
+    for name, labels in row_labels.items():
+        if imported := manifest["labels"].get(name):
+            yield tuple(label if old else "" for label, old in zip(labels, imported, strict=True)), tuple(imported)
+
+
 def _count_agreeing_rows(row_labels: dict[str, tuple[str, str]], manifest: Manifest) -> int:
     """Return the number of rows that have the labels of the import, or 0 if they are too few of the shared names."""
     imported_labels = manifest["labels"]
-    matches = [labels == tuple(imported_labels[name]) for name, labels in row_labels.items() if name in imported_labels]
+    matches = [labels == imported for labels, imported in _pair_labels(row_labels, manifest)]
     may_be_renumbered = len(row_labels) < len(imported_labels) and _are_row_numbers(row_labels)
     if may_be_renumbered and not all(matches):  # Deleting a row would give each later one the embedding of another.
         return 0

@@ -11,7 +11,7 @@ from typing import NoReturn
 import click
 
 from ..errors import RunError, UserError, call_syntax
-from . import analysis, cache, data, evaluate, export, predict, runs, sweep, train
+from . import analysis, cache, catalogue, data, evaluate, export, predict, runs, sweep, train
 from .syntax import CommandSyntax
 
 GC_THRESHOLD = 1_000_000
@@ -23,6 +23,8 @@ def czsl() -> None:
     """Compositional zero-shot learning from a cache of frozen features."""
 
 
+data.data_group.add_command(catalogue.list_next_rows)
+data.data_group.add_command(catalogue.apply_labels)
 for _command in (
     data.data_group,
     train.extract_features,
@@ -31,6 +33,7 @@ for _command in (
     evaluate.evaluate_run,
     evaluate.evaluate_scores,
     predict.predict_labels,
+    catalogue.fill_table,
     sweep.sweep_settings,
     sweep.reproduce_results,
     runs.list_runs,

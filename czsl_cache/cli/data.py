@@ -1,5 +1,6 @@
 """`czsl data get`, `init`, `check` and `split`."""
 
+import csv
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,19 @@ from ..display.results import format_data_check
 from . import options
 from .output import print_result
 
-data_group = click.Group("data", help="Download, describe, check and split data sets.")
+data_group = click.Group("data", help="Download, describe, check, split and label data sets.")
+
+
+def _parse_values(context: click.Context, parameter: click.Parameter, assignments: tuple[str, ...]) -> object:
+    """The values are a row of CSV, so one with a comma can be quoted."""
+    values: dict[str, list[str]] = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not equals:
+            raise click.BadParameter(f"expected COLUMN=A,B,…; got '{assignment}'")
+        rows = csv.reader(text.splitlines(), skipinitialspace=True)
+        values.setdefault(name, []).extend(value for row in rows for value in row)
+    return values
 
 
 @data_group.command("get")
@@ -37,7 +50,7 @@ def download_data(name: str, archives: tuple[str, ...], as_json: bool, folders: 
     "attr_columns",
     multiple=True,
     metavar="COLUMN",
-    help="Repeatable. The first forms pairs.  [default: guessed]",
+    help="Repeatable. The first forms pairs.  [default: guessed, unless --obj-column or --values is given]",
 )
 @click.option(
     "--group-column", metavar="COLUMN", help="Equal values stay in one split; or `none`.  [default: detected]"
@@ -51,6 +64,13 @@ def download_data(name: str, archives: tuple[str, ...], as_json: bool, folders: 
     type=click.Choice(SPLIT_POLICIES, case_sensitive=False),
     default="random",
     help="How a missing split is made. `compositional` holds pairs out of train.",
+)
+@click.option(
+    "--values",
+    multiple=True,
+    callback=_parse_values,
+    metavar="COLUMN=A,B",
+    help="The values of a label column that has no labels yet. Repeatable.",
 )
 @click.option("--out", type=options.FILE, default="dataset.toml", help="The .toml file.")
 @options.overwrite
@@ -73,7 +93,7 @@ def check_data(data: str, as_json: bool, folders: Folders) -> None:
 
 
 @data_group.command("split")
-@click.argument("csv", type=click.Path(path_type=Path), metavar="CSV_TOML_OR_RUN")
+@click.argument("data", type=click.Path(path_type=Path), metavar="CSV_TOML_OR_RUN")
 @click.option("--out", type=options.FILE, required=True, help="A copy of the table with the split in a column `set`.")
 @click.option(
     "--group",
@@ -89,7 +109,7 @@ def check_data(data: str, as_json: bool, folders: Folders) -> None:
 )
 @options.overwrite
 @options.add_common_options
-def split_data(csv: Path, as_json: bool, **arguments: Any) -> None:
+def split_data(as_json: bool, **arguments: Any) -> None:
     """Write the split that training would generate for a table, or the one that a run was trained on."""
-    result = czsl_cache.split_data(csv, **arguments)
+    result = czsl_cache.split_data(**arguments)
     print_result(result, as_json, f"Wrote {' and '.join(result['files'])}: {result['split']}. {result['grouping']}")

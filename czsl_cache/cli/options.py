@@ -13,7 +13,7 @@ from ..metrics.names import SCORED_SPLITS, WORLDS
 
 FILE = click.Path(path_type=Path, dir_okay=False)
 DIRECTORY = click.Path(path_type=Path, file_okay=False)
-DATA_HELP = "A benchmark's name, `shapes`, a data set's directory, a dataset.toml or a labels CSV."
+DATA_HELP = "A benchmark's name, `shapes`, a directory, a dataset.toml or a labels CSV."
 
 
 def _parse_seeds(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:

@@ -98,25 +98,25 @@ def _open_table_writer() -> Iterator[_Writer]:
     """Print the rows as a sequence of tables, each with the header. They are wrapped only on a terminal."""
     from rich.console import Console
 
-    from ..inference.tables import PredictionTable, TerminalTable
+    from ..inference.tables import PredictionTable, create_prediction_table
 
     print_line = _create_printer()
     console = Console(file=sys.stdout, width=None if sys.stdout.isatty() else 1000)
-    table: TerminalTable | None = None
+    table: PredictionTable | None = None
     rows: list[list[object]] = []
 
     def flush_rows() -> None:
         if table and rows:
             with console.capture() as capture:
-                console.print(render_terminal_table(Table(table.header, rows)))
+                console.print(render_terminal_table(Table(table.terminal_header, rows)))
             rows.clear()
             print_line(capture.get().rstrip("\n"))
 
     def write_result(result: "ImagePrediction") -> None:
         nonlocal table
         if table is None:
-            table = TerminalTable(PredictionTable(list(result["columns"])))
-        rows.extend(table.format_rows(result))
+            table = create_prediction_table(list(result["columns"]))
+        rows.extend(table.format_terminal_rows(result))
         if len(rows) >= _ROWS_PER_TABLE:
             flush_rows()
 

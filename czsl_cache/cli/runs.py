@@ -24,7 +24,9 @@ _FORMATS = click.Choice(TABLE_FORMATS, False)
 @click.option("--backbone", help="Only this backbone's runs.")
 @click.option("--where", multiple=True, metavar="CONDITION", help="Such as 'lr<1e-3' or 'val.auc>30'. Repeatable.")
 @click.option(
-    "--sort", default="-val.auc", help="A column or setting, with a leading - for descending order; or `given`."
+    "--sort",
+    help="A column or setting, with a leading - for descending order; or `given`.  "
+    "[default: -val.auc, or for catalogues -val.accuracy]",
 )
 @options.world(default="closed", help="The world of the columns that name none.")
 @click.option("--mean", is_flag=True, help="One row for all seeds of a recipe: mean ± standard deviation.")
@@ -56,7 +58,7 @@ def list_runs(format_name: str | None, out: Path | None, as_json: bool, **argume
 @click.option("--samples", type=click.IntRange(*SAMPLES_RANGE), default=1000, help="The number of bootstrap samples.")
 @options.add_common_options
 def compare_runs(runs: tuple[Path, ...], as_json: bool, folders: Folders, **arguments: Any) -> None:
-    """Print each run's or score file's AUC and its difference from the first, with 95% intervals."""
+    """Print each run's AUC, or a catalogue's accuracies, and the differences from the first, with 95% intervals."""
     result = czsl_cache.compare(*runs, **arguments)
     print_result(result, as_json, *format_comparison(result))
 

@@ -10,15 +10,15 @@ from ..errors import format_count, format_parameter
 from ..images.decoding import ImageReadError, decode_image, map_images, read_image_bytes
 from ..runtime.logging import track_progress
 from .columns import Column
-from .dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset, SplitOrigin
+from .dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset, Finding, SplitOrigin
 from .readers.cells import detect_separators, split_cell
-from .schema import UNKNOWN
+from .schema import ATTR_COLUMN, UNKNOWN
 from .splits.generation import describe_split
 from .splits.leaks import Relations
 
 _Findings = Iterator[tuple[str, str, list[str]]]
 """The kind, message and affected items of each problem. A problem without items is not reported."""
-_FATAL_KINDS = {"missing", "unreadable", "no_training_set"}
+_FATAL_KINDS = {"missing", "unreadable", "no_training_set", "empty_columns"}
 
 
 class ColumnSummary(TypedDict):
@@ -93,10 +93,10 @@ def create_problems(findings: Iterable[tuple[str, str, list[str]]]) -> list[Prob
 def summarize_dataset(dataset: Dataset) -> DatasetSummary:
     return {
         "name": dataset.name,
-        "attrs": len(dataset.attrs),
+        "attrs": len(dataset.columns[ATTR_COLUMN].values) if len(dataset.columns) > 1 else 0,
         "objs": len(dataset.objs),
         "images": {name: len(dataset.get_all_rows(split)) for split, name in enumerate(SPLITS)},
-        "pairs": {name: len(dataset.get_pairs(split)) for split, name in enumerate(SPLITS)},
+        "pairs": {name: len(dataset.get_pairs(split)) if dataset.has_pairs else 0 for split, name in enumerate(SPLITS)},
         "split": describe_split(dataset),
         "split_policy": dataset.split_origin,
         "encoding": dataset.text_encoding,
@@ -117,9 +117,18 @@ def check_dataset(
         *_check_files(dataset, paths, keys, skipped),
         *_check_relations(dataset, relations),
         *_check_separators(dataset),
+        find_empty_columns(dataset),
         *_check_coverage(dataset),
     ]
     return {**summarize_dataset(dataset), "leaked_images": dataset.leak_counts, "problems": create_problems(findings)}
+
+
+def find_empty_columns(dataset: Dataset) -> Finding:
+    message = (
+        "These columns have no labels and no listed values. The images can be extracted and searched, but training "
+        "needs either: see `--values` of `czsl data init`."
+    )
+    return Finding("empty_columns", message, [column.name for column in dataset.columns if not column.values])
 
 
 def _check_separators(dataset: Dataset) -> _Findings:
@@ -165,8 +174,8 @@ def _check_relations(dataset: Dataset, relations: Relations) -> _Findings:
 
     def describe_row(row: int) -> str:
         cells = [";".join(column.get_labels(row)) or "?" for column in dataset.columns]
-        obj, attr, *others = cells
-        label = ", ".join([f"{attr} {obj}", *others])
+        pair = " ".join(reversed(cells[:2]))
+        label = ", ".join([pair, *cells[2:]])
         return f"{dataset.images[row]} ({label}, {(*SPLITS, 'no split')[dataset.split[row]]})"
 
     def describe_groups(selected: Iterable[list[int]]) -> list[str]:
@@ -202,6 +211,9 @@ def _check_relations(dataset: Dataset, relations: Relations) -> _Findings:
 
 
 def _check_coverage(dataset: Dataset) -> _Findings:
+    if not dataset.is_labelled.any():
+        yield "no_labels", "No row has a label, so only the head `zeroshot` can run.", [dataset.name]
+        return
     vocabulary = dataset.vocabulary
     obj_column, *attr_columns = dataset.columns
     nouns = {} if dataset.has_description_file else {"attr": "attribute", "obj": "object"}
@@ -211,11 +223,12 @@ def _check_coverage(dataset: Dataset) -> _Findings:
         for index in np.flatnonzero(column.count_values(dataset.split == TRAIN) == 0)
     ]
     yield "word_not_in_train", "These words are absent from train, so they cannot be learned.", absent
-    empty = [" ".join(vocabulary.names(pair)) for pair in vocabulary.seen[vocabulary.counts == 0]]
+    empty = [" ".join(vocabulary.names(pair)) for pair in vocabulary.seen[vocabulary.counts == 0] if dataset.has_pairs]
     yield "pair_without_images", "These listed training pairs have no images. They still count as seen.", empty
-    empty = [SPLITS[split] for split in (TRAIN, VAL) if not len(dataset.get_rows(split))]
-    yield "no_training_set", "These splits have no image with a pair. Label more images, or change their splits.", empty
-    if dataset.split_policy == "random":  # It estimates the accuracy on new photos, which needs no unseen pair.
+    empty = [SPLITS[split] for split in (TRAIN, VAL) if split not in dataset.split]
+    yield "no_training_set", "These splits have no labelled image. Label more images, or change their splits.", empty
+    # A random split estimates the accuracy on new photos, which needs no unseen pair.
+    if dataset.split_policy == "random" or not dataset.has_pairs:
         return
 
     is_seen = np.isin(dataset.pair, vocabulary.seen)

@@ -63,6 +63,18 @@ class Column(ColumnSchema):
     def select_rows(self, rows: np.ndarray) -> "Column":
         return replace(self, targets=self.targets[rows])
 
+    def respell_values(self, values: Sequence[str]) -> list[str]:
+        """Return `values`, each in the column's own spelling if it has one."""
+        spellings = {normalize_label(value): value for value in self.values}
+        return [spellings.get(normalize_label(value), value) for value in values]
+
+    def add_values(self, values: Sequence[str]) -> "Column":
+        """Return the column with `values` among its own, which keep their spellings."""
+        known_keys = set(map(normalize_label, self.values))
+        new_values = [value for value in values if normalize_label(value) not in known_keys]
+        all_values, _ = index_labels([*self.values, *new_values])
+        return self.map_to_schema(replace(self.schema, values=all_values))
+
     def map_to_schema(self, schema: ColumnSchema) -> "Column":
         """Return the column with the values of `schema`, matched by normalized name. Other values are removed."""
         indices = {normalize_label(value): index for index, value in enumerate(schema.values)}

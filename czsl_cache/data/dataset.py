@@ -10,7 +10,7 @@ import xxhash
 
 from ..images.reader import ImageReader
 from .columns import Column, encode_row_pairs
-from .schema import ATTR_COLUMN, OBJ_COLUMN, UNKNOWN, LabelSchema, PairEncoding, Vocabulary
+from .schema import ATTR_COLUMN, EMPTY_ATTRIBUTE, OBJ_COLUMN, UNKNOWN, LabelSchema, PairEncoding, Vocabulary
 
 SPLITS = ("train", "val", "test")
 TRAIN = 0
@@ -68,11 +68,15 @@ class Dataset:
     label_path: Path | None = None
     """The resolved path of the table, of the description, or of the directory in the field's layout."""
     has_description_file: bool = False
-    """Whether `source` is a `dataset.toml`, which the user can edit."""
+    """Whether it is read under no preset: from a `dataset.toml`, which the user can edit, or a directory of images."""
     text_encoding: str | None = None
     """The text encoding of the table."""
     findings: tuple[Finding, ...] = ()
     """What was omitted when the labels were read."""
+    has_pairs: bool = True
+    """False with one column, or if too few rows have one value in both of the first two to learn their pairs."""
+    is_chosen: np.ndarray | None = None
+    """A mask of the rows that a model chose for labelling. They are no random sample, so they are only trained on."""
 
     def __len__(self) -> int:
         return len(self.images)
@@ -83,8 +87,10 @@ class Dataset:
 
     @property
     def attr_column(self) -> Column:
-        """The attribute column that forms pairs with the objects."""
-        return self.columns[ATTR_COLUMN]
+        """The attribute column that forms pairs with the objects. Without pairs, every row has `EMPTY_ATTRIBUTE`."""
+        if self.has_pairs:
+            return self.columns[ATTR_COLUMN]
+        return Column.from_indices("", [EMPTY_ATTRIBUTE], np.zeros(len(self)))
 
     @property
     def objs(self) -> list[str]:
@@ -92,7 +98,7 @@ class Dataset:
 
     @property
     def attrs(self) -> list[str]:
-        return self.attr_column.values
+        return self.attr_column.values if self.has_pairs else [EMPTY_ATTRIBUTE]
 
     @property
     def encoding(self) -> PairEncoding:
@@ -116,8 +122,12 @@ class Dataset:
     @property
     def has_only_pairs(self) -> bool:
         """Whether `pair` holds all the labels."""
-        is_single_label = len(self.columns) == 2 and not self.attr_column.is_multi_label
+        is_single_label = self.has_pairs and len(self.columns) == 2 and not self.attr_column.is_multi_label
         return is_single_label and UNKNOWN not in self.pair
+
+    @property
+    def chosen_mask(self) -> np.ndarray:
+        return np.zeros(len(self), bool) if self.is_chosen is None else self.is_chosen
 
     @property
     def has_implied_groups(self) -> bool:
@@ -136,13 +146,12 @@ class Dataset:
         return ImageReader(self.roots)
 
     def hash_columns(self) -> list[str]:
-        """Return a digest of each column's labels, or no digest if `pair` holds them all."""
-        if self.has_only_pairs:
-            return []
-        return [
-            xxhash.xxh3_128_hexdigest(ascii((column.values, column.is_multi_label)).encode() + column.targets.tobytes())
-            for column in self.columns
-        ]
+        """Return a digest of each column's labels, unless `pair` holds them all, and one of any chosen rows."""
+        columns = () if self.has_only_pairs else self.columns
+        contents = [ascii((c.values, c.is_multi_label)).encode() + c.targets.tobytes() for c in columns]
+        if self.chosen_mask.any():
+            contents.append(self.chosen_mask.tobytes())
+        return list(map(xxhash.xxh3_128_hexdigest, contents))
 
     def get_rows(self, split: int) -> np.ndarray:
         """Return the rows of `split` whose pair is known."""
@@ -152,6 +161,9 @@ class Dataset:
         return np.flatnonzero(self.split == split)
 
     def get_pairs(self, split: int) -> np.ndarray:
+        """Return the sorted pairs of `split`. Without pairs, no object counts as unseen, so they are all objects."""
+        if not self.has_pairs:
+            return np.arange(self.pair_count)
         pairs = self.pair[self.get_rows(split)]
         return np.union1d(pairs, self.listed.get(split, pairs))
 
@@ -163,7 +175,10 @@ class Dataset:
     def vocabulary(self) -> Vocabulary:
         seen = self.get_pairs(TRAIN)
         counts = np.bincount(np.searchsorted(seen, self.pair[self.get_rows(TRAIN)]), minlength=len(seen))
-        return Vocabulary(self.attrs, self.objs, seen, counts, tuple(column.schema for column in self.columns))
+        schemas = tuple(column.schema for column in self.columns)
+        is_train = self.split == TRAIN
+        unlabelled = tuple(index for index, column in enumerate(self.columns) if not column.is_known[is_train].any())
+        return Vocabulary(self.attrs, self.objs, seen, counts, schemas, unlabelled)
 
     def select_rows(self, rows: np.ndarray) -> "Dataset":
         return replace(
@@ -174,6 +189,7 @@ class Dataset:
             split=self.split[rows],
             groups=None if self.groups is None else self.groups[rows],
             embedding_digests=None if self.embedding_digests is None else self.embedding_digests[rows],
+            is_chosen=None if self.is_chosen is None else self.is_chosen[rows],
         )
 
     def with_split(self, split: np.ndarray) -> "Dataset":

@@ -12,12 +12,12 @@ from ..settings import ValidatedModel
 from ..text import normalize_label
 from .dataset import SplitPolicyName
 from .readers.pattern import get_attr_fields
-from .readers.table import read_text
+from .readers.table import get_title_key, read_text
 
 _HEADER = """\
 # A data set for czsl. Paths are relative to this file.
 # `split` is "random", or "compositional" to hold pairs out of train.
-# Optional keys, above [separators]: blank_values = ["N/A"]; for a table also group_column, set_column, sheet, encoding.
+# Optional keys, above any [table]: blank_values = ["N/A"]; for a table also group_column, set_column, sheet, encoding.
 
 """
 _SEPARATORS_HEADER = """\
@@ -34,7 +34,8 @@ class Description(ValidatedModel):
     encoding: str | None = None
     images: str = "."
     pattern: str | None = None
-    """Replaces `table` and its columns: the labels are in the names of the directories under `images`."""
+    """Replaces `table` and its columns: the labels are in the names of the directories under `images`. With neither,
+    every image under `images` is a row without labels."""
     image_column: str | None = None
     obj_column: str | None = None
     attr_columns: list[str] = []
@@ -44,6 +45,10 @@ class Description(ValidatedModel):
     """How a missing split is made."""
     blank_values: list[str] = []
     """Values that mean unknown in every label column."""
+    learn_filled: bool = False
+    """Whether a cell counts as a label although the confidence beside it shows that `fill` wrote it."""
+    values: dict[str, list[str]] = {}
+    """By column name, values that it may have besides those in its cells. The table may lack such a column."""
     separators: dict[str, list[str] | str] = {}
     """By column name. Those of an absent column are detected."""
 
@@ -53,16 +58,16 @@ class Description(ValidatedModel):
             description = cls.check(tomllib.loads(read_text(path)), "key")
         except (tomllib.TOMLDecodeError, UserError) as error:
             raise UserError(f"{path} is not a valid description of a data set. {error}") from error
-        required = [description.table, description.image_column, description.obj_column, description.attr_columns]
-        others = [description.group_column, description.set_column]
-        is_valid = not any(required + others) if description.pattern else all(required)
+        required = [description.table, description.image_column, description.obj_column]
+        others = [description.attr_columns, description.group_column, description.set_column]
+        is_valid = (all(required) and not description.pattern) or not any(required + others)
         if not is_valid:
             raise UserError(
-                f"{path} must have either `table`, `image_column`, `obj_column` and `attr_columns`, or `pattern` "
-                "and no columns. `czsl data init` writes such a file."
+                f"{path} must have either `table`, `image_column` and `obj_column`, or `pattern` and no columns. "
+                "`czsl data init` writes such a file."
             )
         description._refuse_misplaced_keys(path)
-        return description
+        return description.with_listed_columns() if description.table else description
 
     def _refuse_misplaced_keys(self, path: Path) -> None:
         """TOML assigns a line at the end of a generated file to the table `separators`."""
@@ -74,14 +79,32 @@ class Description(ValidatedModel):
 
     @property
     def column_names(self) -> list[str]:
-        """The columns that the table must have, the image column first."""
+        """The columns that it names, the image column first."""
         names = self.image_column, self.obj_column, *self.attr_columns, self.group_column, self.set_column
         return list(filter(None, names))
+
+    @property
+    def required_names(self) -> list[str]:
+        """The columns that the table must have, the image column first."""
+        return [name for name in self.column_names if not self.get_values(name)]
 
     @property
     def label_names(self) -> list[str]:
         """The object column, then the attribute columns."""
         return [self.obj_column or "", *self.attr_columns]
+
+    def get_values(self, name: str) -> list[str]:
+        """Return the entry of `values` for the column `name`, in any spelling."""
+        key = get_title_key(name)
+        return [value for other, values in self.values.items() if get_title_key(other) == key for value in values]
+
+    def with_listed_columns(self) -> Self:
+        """Return the description with each column of `values` among its label columns."""
+        names = list(filter(None, self.label_names))
+        for name in self.values:
+            if get_title_key(name) not in map(get_title_key, names):
+                names.append(name)
+        return self.with_values(obj_column=names[0], attr_columns=names[1:]) if names else self
 
     def with_values(self, **values: object) -> Self:
         return self.model_copy(update=values)

@@ -5,11 +5,11 @@ from typing import TypedDict
 
 from ..errors import UserError, format_parameter
 from ..storage.outputs import OutputFile
-from .check import ColumnSummary, Problem, create_problems, summarize_column
+from .check import ColumnSummary, Problem, create_problems, find_empty_columns, summarize_column
 from .columns import Column
 from .dataset import Finding, SplitPolicyName
 from .description import Description, resolve_path
-from .loading import build_dataset, read_source_table
+from .loading import add_missing_columns, build_dataset, read_source_table
 from .readers.cells import find_unsplit_values
 from .readers.guessing import find_set_column, find_unused_group_column
 from .readers.image_column import NoImagesError
@@ -60,18 +60,23 @@ def write_description(description: Description, out: Path, overwrite: bool, requ
     try:
         source_table = read_source_table(source, all_columns=True)
     except NoImagesError:
-        if description.pattern or requires_images:
+        if not description.table or requires_images:
             raise
         source_table = read_source_table(source, all_columns=True, uses_files=False)
     table = source_table.table
-    if not description.pattern:
-        description = _resolve_titles(description, table).with_values(**disabled)
+    if description.table:
+        description = _resolve_titles(description, add_missing_columns(table, description)).with_values(**disabled)
         source_table = source_table._replace(description=description)
 
-    dataset, _, _, separators = build_dataset(source, source_table)
+    loaded = build_dataset(source, source_table)
+    dataset = loaded.dataset
     output.write(description.format_toml())
 
     findings = list(dataset.findings)
+    if description.table:
+        new_names = [name for name in description.label_names if not table.has_columns([name])]
+        findings.append(Finding("new_columns", "The table lacks these columns, which `fill` will append.", new_names))
+    findings.append(find_empty_columns(dataset))
     if source_table.files is None and not dataset.create_image_reader().find_path(dataset.images[0]):
         message = (
             "This directory has no images. Set `images`, or import embeddings for the ids with `czsl cache import`."
@@ -87,7 +92,7 @@ def write_description(description: Description, out: Path, overwrite: bool, requ
         group_column=dataset.group_column,
         set_column=description.set_column,
         split_policy=description.split,
-        columns=[_report_column(column, separators[column.name]) for column in dataset.columns],
+        columns=[_report_column(column, loaded.separators[column.name]) for column in dataset.columns],
         problems=create_problems(findings),
     )
 

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import UserError
 from ..images.files import scan_image_files
 from ..images.names import normalize_image_name
-from .columns import Column
-from .dataset import IMPLIED_GROUP_COLUMN, TEST, TRAIN, VAL, Dataset, Finding
+from .columns import Column, encode_row_pairs
+from .dataset import IMPLIED_GROUP_COLUMN, TEST, TRAIN, UNSPLIT, VAL, Dataset, Finding
 from .description import Description, resolve_path
 from .readers.cells import EmbeddedCell
 from .readers.formats import read_any_table
@@ -21,11 +20,20 @@ from .readers.image_column import NoImagesError, list_embedded_images, match_ima
 from .readers.label_columns import LabelColumns, read_label_columns, read_splits
 from .readers.labels_csv import check_label_rows, read_labels_csv
 from .readers.layout import read_layout_table
-from .readers.pattern import GROUP_FIELD, IMAGE_FIELD, OBJ_FIELD, SET_FIELD, get_attr_fields, read_pattern_table
+from .readers.marks import clear_filled_cells, list_mark_titles, read_chosen_rows
+from .readers.pattern import (
+    GROUP_FIELD,
+    IMAGE_FIELD,
+    OBJ_FIELD,
+    SET_FIELD,
+    create_image_table,
+    get_attr_fields,
+    read_pattern_table,
+)
 from .readers.products import expand_image_cells, share_product_labels
 from .readers.table import MissingHeaderError, Table
 from .readers.variants import attach_variant_options, join_variations, may_have_variants
-from .schema import UNKNOWN, LabelSchema
+from .schema import ATTR_COLUMN, OBJ_COLUMN, UNKNOWN, LabelSchema
 from .sources import DataSource, find_source
 
 CachedImageLister = Callable[[], list[str]]
@@ -63,6 +71,8 @@ class LoadedData(NamedTuple):
     source_table: SourceTable
     """With a row for each image, which has its product's labels."""
     separators: dict[str, list[str]]
+    images: list[str | None]
+    """The image of each row of `source_table`, or None if it has no definite one."""
 
 
 def load_dataset(data: str | Path, data_dir: Path) -> Dataset:
@@ -89,10 +99,8 @@ def read_source_table(
         set_column = "set" if table.has_columns(["set"]) else None
         description = description.with_values(set_column=set_column, group_column=find_group_column(table))
         return SourceTable(table, description, None)
-    if description.pattern:
-        files = _list_image_files(source, list_cached_images)
-        table = read_pattern_table(source.roots[0], files, description.pattern)
-        return SourceTable(table, _add_pattern_columns(description, description.pattern), files)
+    if not description.table:
+        return _read_directory_table(source, _list_image_files(source, list_cached_images))
     table = _read_described_table(source, all_columns)
     has_embedded_images = isinstance(table.get_column(description.column_names[0])[0], EmbeddedCell)
     needs_files = uses_files and not has_embedded_images
@@ -102,7 +110,12 @@ def read_source_table(
 def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_rows: bool = False) -> LoadedData:
     """Return the data set of a table. Rows without a definite image are omitted."""
     table, description, files = source_table
+    table = add_missing_columns(table, description)
+    source_table = SourceTable(table, description, files)
+    table_findings = []
     if description.table:
+        table, filled_finding = clear_filled_cells(table, description)
+        table_findings.append(filled_finding)
         table, description = join_variations(table, description)
         table = share_product_labels(table, description)
         table = attach_variant_options(table, description.column_names[0])
@@ -115,6 +128,11 @@ def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_r
     table = table.select_rows(rows.tolist())
 
     labels = _read_labels(source, table, description)
+    is_labelled = np.any([column.is_known for column in labels.columns], axis=0)
+    is_chosen = read_chosen_rows(table)
+    split = read_splits(table, description.set_column, is_labelled)
+    if is_chosen is not None:
+        split[is_chosen & (split != UNSPLIT)] = TRAIN
     group_title = table.get_title(description.group_column) if description.group_column else None
     dataset = Dataset(
         name=source.name,
@@ -122,7 +140,7 @@ def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_r
         roots=source.roots,
         images=np.array(images, object)[rows],
         columns=tuple(labels.columns),
-        split=read_splits(table, description.set_column),
+        split=split,
         split_policy=description.split,
         split_origin="published" if source.preset == "layout" else "given",
         ids=None if source.preset else _read_ids(table.get_column(description.column_names[0])),
@@ -132,9 +150,11 @@ def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_r
         label_path=source.label_path,
         has_description_file=source.preset is None,
         text_encoding=table.encoding,
-        findings=tuple(finding for finding in findings + labels.findings if finding.items),
+        findings=tuple(finding for finding in findings + labels.findings + table_findings if finding.items),
+        has_pairs=_has_pair_rows(labels.columns),
+        is_chosen=is_chosen,
     )
-    _check_label_space(dataset, table)
+    _check_label_space(dataset)
 
     if source.preset and not group_title and not table.has_columns([EXPLICIT_GROUP_COLUMN]):
         dataset = _add_zappos_groups(dataset)
@@ -145,16 +165,19 @@ def build_dataset(source: DataSource, source_table: SourceTable, keep_repeated_r
         kept_rows = np.arange(len(dataset))
     else:
         kept_rows = _find_distinct_rows(dataset)
-    return LoadedData(dataset.select_rows(kept_rows), rows[kept_rows], source_table, labels.separators)
+    return LoadedData(dataset.select_rows(kept_rows), rows[kept_rows], source_table, labels.separators, images)
 
 
 def _read_described_table(source: DataSource, all_columns: bool) -> Table:
     description = source.description
     path = resolve_path(description.table or "", source.path)
-    names = description.column_names
-    all_columns = all_columns or may_have_variants(names[0])
+    names = description.required_names
+    optional = [*description.label_names, *list_mark_titles(description)]
+    needs_all_columns = all_columns or may_have_variants(names[0])
     try:
-        return read_any_table(path, names, description.encoding, description.sheet, all_columns)
+        return read_any_table(
+            path, names, description.encoding, description.sheet, None if needs_all_columns else optional
+        )
     except MissingHeaderError as error:
         raise create_columns_error(path, names, source.roots[0], description.encoding, description.sheet) from error
 
@@ -171,14 +194,29 @@ def _list_image_files(source: DataSource, list_cached_images: CachedImageLister 
     raise NoImagesError(f"There is no directory {root}.")
 
 
-def _add_pattern_columns(description: Description, pattern: str) -> Description:
-    return description.with_values(
-        image_column=IMAGE_FIELD,
+def _read_directory_table(source: DataSource, files: list[str]) -> SourceTable:
+    """Return the table of a description without one. It has a label column even if nothing names any."""
+    description = source.description.with_values(image_column=IMAGE_FIELD)
+    pattern = description.pattern
+    if not pattern:
+        description = description.with_listed_columns()
+        description = description.with_values(obj_column=description.obj_column or OBJ_FIELD)
+        return SourceTable(create_image_table(source.roots[0], files), description, files)
+    description = description.with_values(
         obj_column=OBJ_FIELD,
         attr_columns=get_attr_fields(pattern),
         set_column=SET_FIELD if f"{{{SET_FIELD}}}" in pattern else None,
         group_column=GROUP_FIELD if f"{{{GROUP_FIELD}}}" in pattern else None,
     )
+    return SourceTable(read_pattern_table(source.roots[0], files, pattern), description.with_listed_columns(), files)
+
+
+def add_missing_columns(table: Table, description: Description) -> Table:
+    """Return `table` with a blank column appended for each label column that it lacks."""
+    for name in description.label_names:
+        if not table.has_columns([name]):
+            table = table.with_column(name, [""] * len(table.rows))
+    return table
 
 
 def _read_images(source: DataSource, source_table: SourceTable) -> tuple[list[str | None], list[Finding]]:
@@ -195,7 +233,7 @@ def _read_images(source: DataSource, source_table: SourceTable) -> tuple[list[st
         images = [normalize_image_name(cell) if cell else None for cell in embedded_images or cells]
         blank_rows = [f"row {line}" for line, image in zip(table.lines, images, strict=True) if image is None]
         return images, [Finding("rows_without_image", "These rows are omitted, because they have no id.", blank_rows)]
-    if description.pattern:
+    if not description.table:
         images = list(table.get_column(image_column))
         findings: list[Finding] = []
         reason = "are not in directories that match the pattern in exactly one way"
@@ -222,16 +260,18 @@ def _read_labels(source: DataSource, table: Table, description: Description) -> 
     return LabelColumns(columns, {}, [])
 
 
-def _check_label_space(dataset: Dataset, table: Table) -> None:
+def _has_pair_rows(columns: list[Column]) -> bool:
+    if len(columns) < 2:
+        return False
+    return bool((encode_row_pairs(columns[OBJ_COLUMN], columns[ATTR_COLUMN]) != UNKNOWN).any())
+
+
+def _check_label_space(dataset: Dataset) -> None:
     obj_column, *attr_columns = dataset.columns
     for column in attr_columns:
         title = f"{dataset.name}, with the column '{column.name}'," if dataset.has_description_file else dataset.name
         LabelSchema(column.values, obj_column.values).check_limits(title)
-    if (dataset.pair == UNKNOWN).all():
-        raise UserError(
-            f"No row of {table.path} has one value in both '{obj_column.name}' and '{dataset.attr_column.name}'. "
-            "Put an attribute column first that has a single value in some rows."
-        )
+    LabelSchema([], obj_column.values).check_limits(dataset.name)
 
 
 def _add_zappos_groups(dataset: Dataset) -> Dataset:

@@ -15,6 +15,8 @@ UNKNOWN = -1
 OBJ_COLUMN = 0
 ATTR_COLUMN = 1
 """The indices of the two label columns that form the pairs. Runs store the columns in this order."""
+EMPTY_ATTRIBUTE = ""
+"""The only attribute of a data set without pairs. Each of its objects then stands for a pair."""
 OPEN_WORLD_LIMIT = 50_000
 """With more pairs than this, training does not score the open world."""
 MAX_WORDS = 10_000
@@ -80,6 +82,10 @@ class LabelSchema:
         return PairEncoding(len(self.objs))
 
     @property
+    def has_pairs(self) -> bool:
+        return self.attrs != [EMPTY_ATTRIBUTE]
+
+    @property
     def size(self) -> int:
         """The number of pairs in the open world."""
         return len(self.attrs) * len(self.objs)
@@ -112,6 +118,13 @@ class Vocabulary(LabelSchema):
     """The number of training images of each seen pair. It is 0 for a pair that is only listed."""
     columns: tuple[ColumnSchema, ...] = ()
     """The object column, the first attribute column, then the further ones."""
+    unlabelled_columns: tuple[int, ...] = ()
+    """The indices of the columns that have no label in train."""
+
+    @property
+    def pair_columns(self) -> tuple[int, ...]:
+        """The indices of the columns whose values a pair determines."""
+        return (OBJ_COLUMN, ATTR_COLUMN) if self.has_pairs else (OBJ_COLUMN,)
 
     def candidates(self, pairs: np.ndarray | None = None) -> np.ndarray:
         """Return the sorted union of the seen pairs and `pairs`, or all pairs."""

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import UserError
+from ..images.files import scan_image_files
 from .builtin import DIRECTORY_NAMES, get_builtin_name, get_dataset_directory
 from .dataset import DESCRIPTION_FILE, LABELS_FILE
 from .description import Description, resolve_path
 from .readers.layout import METADATA_FILE, PAIR_LIST_DIRECTORY
+from .readers.pattern import CLASS_PATTERN, is_class_tree
 
 PAIR_DESCRIPTION = Description(image_column="image", obj_column="obj", attr_columns=["attr"], split="compositional")
 """The preset description of a labels CSV and of the field's layout."""
@@ -23,7 +25,7 @@ class DataSource:
     source: str
     roots: tuple[Path, ...]
     path: Path
-    """The description, the labels CSV, or the directory in the field's layout."""
+    """The description, the labels CSV, or the directory in the field's layout or of images."""
     description: Description
     preset: Literal["labels_csv", "layout"] | None = None
     """Under a preset, each row has one image name and one pair, which are taken as written. No file is needed."""
@@ -48,6 +50,12 @@ class DataSource:
         name = _get_directory_name(directory)
         root = directory.resolve()
         return cls(name, source, (root / "images", root), directory, PAIR_DESCRIPTION, "layout")
+
+    @classmethod
+    def from_image_directory(cls, directory: Path, source: str) -> "DataSource":
+        """Its images have no labels, unless they are in a tree such as `train/CLASS/…`."""
+        description = Description(pattern=CLASS_PATTERN if is_class_tree(directory) else None)
+        return cls(directory.resolve().name, source, (directory.resolve(),), directory, description)
 
     @property
     def label_path(self) -> Path:
@@ -100,10 +108,16 @@ def _find_preset(path: Path, source: str) -> DataSource:
         return DataSource.from_layout(path, source)
     if has_table:
         return DataSource.from_labels_csv(path / LABELS_FILE, source)
+    if not scan_image_files(path, 1):
+        raise create_unlabelled_directory_error(path)
+    return DataSource.from_image_directory(path, source)
+
+
+def create_unlabelled_directory_error(path: Path) -> UserError:
     arguments = shlex.join([str(path), "--pattern", "{obj}/{attr}", "--out", str(path / DESCRIPTION_FILE)])
-    raise UserError(
-        f"{path} holds neither {LABELS_FILE} (columns image, attr, obj), {DESCRIPTION_FILE} nor the field's "
-        f"{METADATA_FILE}. Give the path of a table or, for labels in directory names, run:\n"
+    return UserError(
+        f"{path} holds neither {LABELS_FILE} (columns image, attr, obj), {DESCRIPTION_FILE}, train/CLASS/ nor the "
+        f"field's {METADATA_FILE}. Give the path of a table or, for labels in directory names, run:\n"
         f"  czsl data init {arguments}"
     )
 

@@ -14,6 +14,27 @@ if TYPE_CHECKING:
 
 
 def format_comparison(result: Comparison) -> Iterator[Block]:
+    if "columns" in result:
+        yield _tabulate_columns(result)
+    if "columns" in result and result["runs"]:
+        yield ""
+    if result["runs"]:
+        yield from _format_pairs(result)
+
+
+def _tabulate_columns(result: Comparison) -> Table:
+    rows = []
+    for name, column in result["columns"].items():
+        estimates = [(run["run"], run) for run in column["runs"]]
+        estimates += [(f"{run['run']} − first", run) for run in column["differences"]]
+        for index, (title, run) in enumerate(estimates):
+            column_cells = ["", ""] if index else [name, f"{column['images']:,}"]
+            interval = f"{format_metric(run['low'])} to {format_metric(run['high'])}"
+            rows.append([*column_cells, title, format_metric(run["accuracy"]), interval])
+    return Table([f"column, on {result['split']}", "images", "run", "accuracy", "95% interval over groups"], rows)
+
+
+def _format_pairs(result: Comparison) -> Iterator[Block]:
     intervals: list[tuple[str, Interval]] = [(run["run"], run) for run in result["runs"]]
     if "difference" in result:
         intervals.append(("second − first", result["difference"]))

@@ -45,6 +45,11 @@ def has_compositional_split(split_policy: str | None, auc: float | None, tags: T
     return split_policy == "compositional" or tags is None or len(tags["columns"]) == 2
 
 
+def has_pair_metrics(values: Mapping[str, Any]) -> bool:
+    """Return whether any of the field's metrics is defined, as it is wherever an image has a pair."""
+    return any(values.get(name) is not None for name in METRIC_TITLES)
+
+
 def format_metric_cells(values: Mapping[str, Any], sds: Mapping[str, Any] | None = None) -> list[str]:
     return [format_metric(values[name], (sds or {}).get(name)) for name in METRIC_TITLES]
 
@@ -70,13 +75,14 @@ def _format_tag_row(title: str, values: Mapping[str, Any], sd: Mapping[str, Any]
 
 def _tabulate_tags(metrics: TagMetrics, sd: Mapping[str, Any]) -> Table:
     header = ["column", "images", "accuracy", "95% interval", "F1"]
-    for target in metrics["pair"]["at_precision"]:
+    for target in next(iter(metrics["columns"].values()))["at_precision"]:
         header += [f"coverage at {target}%", "precision"]
 
     column_sds = sd.get("columns", {})
     rows = [_format_tag_row(name, values, column_sds.get(name, {})) for name, values in metrics["columns"].items()]
-    obj_name, attr_name, *_ = metrics["columns"]
-    rows.append(_format_tag_row(f"{attr_name} + {obj_name}", metrics["pair"], sd.get("pair", {})))
+    if pair := metrics["pair"]:
+        obj_name, attr_name, *_ = metrics["columns"]
+        rows.append(_format_tag_row(f"{attr_name} + {obj_name}", pair, sd.get("pair", {})))
     return Table(header, rows)
 
 
@@ -106,15 +112,20 @@ def format_training(result: TrainResult) -> list[Block]:
         [split, world, *format_metric_cells(values, sds.get(split, {}).get(world))]
         for split, metrics_by_world in (("val", result["val"]), ("test", result["test"] or {}))
         for world, values in metrics_by_world.items()
+        if has_pair_metrics(values)
     ]
     summary = f"{result['run']}: epoch {result['epoch']:.3g}, {result['seconds']:.1f} s, scores as {result['score']}"
     if policy := result.get("split_policy"):
         summary += f", {policy} split"
     if leak_count := sum(result.get("leaked_images", {}).values()):
         summary += f" without {format_count(leak_count, 'leaked image')}"
-    metrics: list[Block] = [Table(["split", "world", *format_metric_titles(result.get("topk", 1))], rows)]
+    metrics: list[Block] = (
+        [Table(["split", "world", *format_metric_titles(result.get("topk", 1))], rows)] if rows else []
+    )
     metrics += _format_feasibility(result)
     tags = format_tags(result.get("tags", {}), sds.get("tags"))
+    if not (tags or rows):
+        return ["No row has a label, so the run is uncalibrated and has no metrics.", summary]
     if tags and has_compositional_split(policy, result["val"]["closed"]["auc"], result["tags"]["val"]):
         return [*metrics, "", *tags, summary]
     return [*tags, *metrics, summary]
@@ -130,6 +141,8 @@ def _format_feasibility(result: TrainResult | EvaluationResult) -> Iterator[str]
 
 
 def format_evaluation(result: EvaluationResult) -> list[Block]:
+    if not has_pair_metrics(result):
+        return []
     row = [result["split"], result["world"], *format_metric_cells(result, result.get("sd"))]
     fitted = result["fitted"]
     accuracies = f"seen {format_metric(fitted['seen'])}, unseen {format_metric(fitted['unseen'])}"
@@ -212,7 +225,8 @@ def tabulate_splits(check: DatasetCheck) -> Table:
 
 def format_data_check(check: DatasetCheck) -> Iterator[Block]:
     yield tabulate_value_counts(check["columns"])
-    yield f"{check['name']}: {check['attrs']} attributes, {check['objs']} objects; {check['split']}"
+    attr_part = f"{check['attrs']} attributes, " if check["attrs"] else ""
+    yield f"{check['name']}: {attr_part}{check['objs']} objects; {check['split']}"
     encoding = f"Encoding: {check['encoding']}. " if check["encoding"] else ""
     yield f"{encoding}Group column: {check['group_column'] or 'none'}."
     if leak_count := sum(check["leaked_images"].values()):

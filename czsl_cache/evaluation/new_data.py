@@ -10,9 +10,10 @@ from ..cache.signatures import load_signatures
 from ..data.columns import Column
 from ..data.dataset import TEST, TRAIN, Dataset
 from ..data.readers.table import normalize_title
-from ..data.schema import ATTR_COLUMN, OBJ_COLUMN, UNKNOWN, ColumnSchema
-from ..errors import UserError
+from ..data.schema import ATTR_COLUMN, UNKNOWN, ColumnSchema
+from ..errors import UserError, format_count
 from ..images.signatures import cluster_signatures
+from ..runtime.logging import logger
 from ..text import normalize_label
 
 
@@ -51,8 +52,11 @@ def align_dataset(
     is_fitted = _find_fitted_images(new, new_keys, trained, trained_keys, cache_directory)
     if is_fitted.all():
         raise UserError(f"All {len(new):,} images of {new.name} are in the run's train or val split. Label new images.")
-    new = new.select_rows(~is_fitted)
-    new_keys = new_keys[~is_fitted]
+    is_chosen = new.chosen_mask & ~is_fitted
+    if chosen_count := int(is_chosen.sum()):
+        logger.info(f"Leaving out {format_count(chosen_count, 'image')} that `data next` chose: no random sample.")
+    new = new.select_rows(~is_fitted & ~is_chosen)
+    new_keys = new_keys[~is_fitted & ~is_chosen]
     sources = _match_columns(new, trained)
 
     columns = []
@@ -69,9 +73,8 @@ def align_dataset(
         has_unknown_word |= (column.targets >= len(schema.values)).any(axis=1)
         has_known_word |= bool(column.count_values()[: len(schema.values)].any())
     if not has_known_word:
-        raise UserError(
-            f"No label of {new.name}, such as '{new.objs[0]}', is among the run's, such as '{trained.objs[0]}'."
-        )
+        example = f", such as '{new.objs[0]}'," if new.objs else ""
+        raise UserError(f"No label of {new.name}{example} is among the run's, such as '{trained.objs[0]}'.")
 
     report = NewDataReport(
         name=new.name,
@@ -83,11 +86,9 @@ def align_dataset(
         missing_columns=[column.name for column, source in zip(columns, sources, strict=True) if source is None],
         unknown_columns=[column.name for column in new.columns if not any(column is source for source in sources)],
     )
-    pair_columns = (
-        _restrict_values(columns[OBJ_COLUMN], trained.objs),
-        _restrict_values(columns[ATTR_COLUMN], trained.attrs),
-    )
-    aligned = replace(new, columns=pair_columns).with_split(np.full_like(new.split, TEST))
+    vocabulary = trained.vocabulary
+    pair_columns = tuple(_restrict_values(columns[i], vocabulary.columns[i].values) for i in vocabulary.pair_columns)
+    aligned = replace(new, columns=pair_columns, has_pairs=trained.has_pairs).with_split(np.full_like(new.split, TEST))
     return AlignedData(aligned, new_keys, columns, report)
 
 
@@ -112,15 +113,19 @@ def _match_columns(new: Dataset, trained: Dataset) -> list[Column | None]:
     """
     new_columns = {normalize_title(column.name): column for column in new.columns[1:]}
     matches = [new_columns.get(normalize_title(column.name)) for column in trained.columns[1:]]
-    if not any(matches) and 2 in (len(new.columns), len(trained.columns)):
-        matches[0] = new.attr_column
-    return [new.obj_column, *matches]
+    if matches and new_columns and not any(matches) and 2 in (len(new.columns), len(trained.columns)):
+        matches[0] = new.columns[ATTR_COLUMN]
+    # The only column of a run may be any column of a table that has more.
+    named_obj = None if matches else new_columns.get(normalize_title(trained.obj_column.name))
+    return [named_obj or new.obj_column, *matches]
 
 
 def _find_fitted_images(
     new: Dataset, new_keys: np.ndarray, trained: Dataset, trained_keys: np.ndarray, cache_directory: Path
 ) -> np.ndarray:
     """Return a mask of the rows of `new` that are copies or near-duplicates of a train or val image of `trained`."""
+    if not trained.is_labelled.any():
+        return np.zeros(len(new), bool)
     fitted = trained.select_rows(trained.split != TEST)
     fitted_keys = trained_keys[trained.split != TEST]
     is_fitted = np.isin(new_keys, fitted_keys)

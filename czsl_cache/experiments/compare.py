@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -13,7 +14,8 @@ from ..metrics.bootstrap import Interval, MetricName, bootstrap_metric, compute_
 from ..metrics.protocol import Margins
 from ..runtime.logging import logger
 from ..text import normalize_label
-from .sources import ScoredSplit, load_sources
+from .column_comparison import ColumnComparison, compare_columns
+from .sources import ScoredSources, ScoredSplit, is_catalogue_run, load_sources
 
 _ImageId = tuple[Hashable, Hashable, int]
 """What identifies the image, what identifies its pair, and the number of the copy."""
@@ -49,6 +51,8 @@ class Comparison(TypedDict):
     """For more runs, each later one minus the first."""
     shared: NotRequired[SharedImages]
     """Present unless the runs have the same images, pairs and seen pairs."""
+    columns: NotRequired[dict[str, ColumnComparison]]
+    """For catalogue runs, by label column. Without pairs, `runs` is then empty."""
 
 
 def _identify_images(sources: Sequence[ScoredSplit], split: str) -> list[Sequence[Hashable]] | None:
@@ -132,12 +136,29 @@ def _describe_shared_images(
 
 
 def compare_runs(paths: Sequence[Path], split: str | None, world: str | None, over: str, samples: int) -> Comparison:
+    """Return the intervals of the pairs' metric and, for catalogue runs, those of each column's accuracy."""
+    sources = load_sources(paths, split, world, prefers_test=False)
+    recipes = [[scored.run for scored in seeds if scored.run] for seeds in sources.seeds]
+    is_catalogue = all(recipes) and any(is_catalogue_run(seeds[0]) for seeds in recipes)
+    columns = compare_columns(paths, recipes, sources.split, samples) if is_catalogue else {}
+    if not columns:
+        return _compare_pairs(paths, sources, over, samples)
+
+    with suppress(UserError):  # The runs may share labelled cells, but no image with the same pair.
+        return _compare_pairs(paths, sources, over, samples) | {"columns": columns}
+    split, world, topk, _ = sources
+    return Comparison(
+        split=split, world=world, topk=topk, over=over, samples=samples, metric="accuracy", runs=[], columns=columns
+    )
+
+
+def _compare_pairs(paths: Sequence[Path], sources: ScoredSources, over: str, samples: int) -> Comparison:
     """Return the interval of each path's mean AUC over its seeds, and of its difference from the first's.
 
     Only the images that every run scored with the same pair count. Where AUC is undefined, as under the `random`
     split policy, the accuracy of the top pair replaces it.
     """
-    split, world, topk, groups = load_sources(paths, split, world, prefers_test=False)
+    split, world, topk, groups = sources
     outcomes = [[scored.outcomes for scored in seeds] for seeds in groups]
     indices = _index_labelled_images([seeds[0] for seeds in groups], split)  # A recipe's seeds share their labels.
     images = _list_shared_images(indices)

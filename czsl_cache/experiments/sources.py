@@ -10,6 +10,7 @@ import numpy as np
 from ..artifacts.run import Run, load_finished_runs
 from ..data.dataset import SPLITS
 from ..data.schema import LabelSchema
+from ..display.results import has_compositional_split, has_pair_metrics
 from ..errors import UserError, format_parameter
 from ..metrics.names import SCORED_SPLITS
 from ..metrics.outcomes import Outcomes
@@ -23,10 +24,17 @@ class ScoredSplit:
     """What one seed of a run, or one score file, predicted for the images of a split."""
 
     path: Path
-    outcomes: Outcomes
+    pair_outcomes: Outcomes | None
+    """None if no image of the split has a pair."""
     schema: LabelSchema
     images: Sequence[str] | None
     member: Member
+
+    @property
+    def outcomes(self) -> Outcomes:
+        if self.pair_outcomes is None:
+            raise UserError(f"{self.path} scored no image with a pair, so only other catalogue runs compare with it.")
+        return self.pair_outcomes
 
     @property
     def run(self) -> Run | None:
@@ -49,6 +57,13 @@ class FileLocation(NamedTuple):
     split: str
     data: str
     """The name of the data set, or an empty string."""
+
+
+def is_catalogue_run(run: Run) -> bool:
+    """Return whether the accuracies of a finished run's columns lead its results, and not the field's metrics."""
+    result = run.result
+    tags = result.get("tags", {}).get("val")
+    return bool(tags) and not has_compositional_split(result.get("split_policy"), result["val"]["closed"]["auc"], tags)
 
 
 def locate_score_file(file: ScoreFile, runs: Sequence[Run], default_split: str = "test") -> FileLocation:
@@ -110,6 +125,10 @@ def load_sources(paths: Sequence[Path], split: str | None, world: str | None, pr
 
 def _load_run_split(run: Run, split: str, world: str, topk: int) -> ScoredSplit:
     dataset = run.labels.dataset
-    outcomes = run.load_outcomes(split, world).keep_top(topk)
+    metrics = run.result["val"] if split == "val" else run.result["test"]
+    if not dataset.is_labelled.any():
+        raise UserError(f"{run.directory} had no labels, so it has no metrics. Score it with `czsl eval RUN --data`.")
+    lacks_pairs = metrics is not None and not has_pair_metrics(metrics["closed"])
+    outcomes = None if lacks_pairs else run.load_outcomes(split, world).keep_top(topk)
     images = dataset.images[dataset.get_rows(SPLITS.index(split))].tolist()
     return ScoredSplit(run.directory, outcomes, LabelSchema(dataset.attrs, dataset.objs), images, run)

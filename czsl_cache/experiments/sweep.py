@@ -34,6 +34,7 @@ from ..runtime.logging import logger
 from ..storage.documents import write_json
 from ..storage.locks import create_lock
 from ..storage.outputs import OutputFile
+from ..tagging.metrics import compute_mean_score
 from ..training.sampler import trains_on_columns
 from ..training.trainer import TrainOptions, train_recipe
 from .plan import SweepPlan
@@ -245,10 +246,16 @@ class SweepRunner:
 def _list_objectives(result: TrainResult) -> list[float]:
     """Return the objective on val of each seed of a run."""
     runs = [Run.read(Path(seed_result["run"])) for seed_result in ensure_seed_summary(result)["runs"]]
-    return [
-        get_best_objective(run.record.epochs) if run.record.epochs else get_objective(run.result["val"]["closed"])
-        for run in runs
-    ]
+    return list(map(_get_run_objective, runs))
+
+
+def _get_run_objective(run: Run) -> float:
+    if run.record.epochs:
+        return get_best_objective(run.record.epochs)
+    tags = run.result.get("tags", {}).get("val")
+    if tags and not run.labels.dataset.has_only_pairs:
+        return compute_mean_score(tags)
+    return get_objective(run.result["val"]["closed"])
 
 
 def _run_worker(

@@ -11,7 +11,15 @@ from ..metrics.names import WORLDS
 from ..metrics.protocol import METRICS
 from ..storage.tables import format_csv
 from .naming import format_setting_value, get_backbone_title
-from .tables import RUN_COLUMNS, Row, find_differing_settings, get_value
+from .tables import (
+    ACCURACY,
+    RUN_COLUMNS,
+    Row,
+    find_differing_settings,
+    get_value,
+    has_only_catalogues,
+    resolve_column_names,
+)
 
 Cells = list[list[Any]]
 FORMATS = ("csv", "markdown", "latex")
@@ -40,19 +48,33 @@ _LATEX_PREAMBLE = (
 class _MetricColumn(NamedTuple):
     split: str
     world: str
-    metric: str
+    """Empty for the accuracy of a label column."""
+    title: str
 
 
 def _parse_metric_column(name: str, default_world: str = "closed") -> _MetricColumn | None:
-    """Return the parts of `SPLIT.WORLD.METRIC` or `SPLIT.METRIC`, or None for another column."""
-    split, *rest = name.split(".")
+    """Return the parts of `SPLIT.WORLD.METRIC`, `SPLIT.METRIC` or `SPLIT.accuracy.COLUMN`; else None."""
+    split, *rest = name.split(".", 2)
+    if rest[:1] == [ACCURACY]:
+        return _MetricColumn(split, "", rest[1] if len(rest) == 2 else "Mean")
     if not rest or rest[-1] not in METRICS:
         return None
-    return _MetricColumn(split, rest[0] if len(rest) == 2 else default_world, rest[-1])
+    return _MetricColumn(split, rest[0] if len(rest) == 2 else default_world, _PAPER_TITLES[rest[-1]])
+
+
+def _list_accuracy_columns(rows: Sequence[Row]) -> list[str]:
+    """Return the accuracies of the catalogues' label columns on test or, if none was scored on it, on val."""
+    names = list(dict.fromkeys(name for row in rows if row.get("is_catalogue") for name in row))
+    by_split = ([name for name in names if name.startswith(f"{split}.{ACCURACY}.")] for split in ("test", "val"))
+    return next(filter(None, by_split), [])
 
 
 def _list_default_columns(rows: Sequence[Row]) -> list[str]:
-    columns = [*RUN_COLUMNS, *find_differing_settings([row["settings"] for row in rows]), *_LISTED_METRICS]
+    columns = [*RUN_COLUMNS, *find_differing_settings([row["settings"] for row in rows])]
+    if accuracy_columns := _list_accuracy_columns(rows):
+        columns += [f"val.{ACCURACY}", *accuracy_columns]
+    if not has_only_catalogues(rows):
+        columns += _LISTED_METRICS
     if any(row["is_named"] for row in rows):
         columns.insert(1, "name")
     return columns
@@ -65,7 +87,9 @@ def _add_topk_column(columns: list[str], rows: Sequence[Row]) -> list[str]:
 
 def format_cells(rows: Sequence[Row], columns: Sequence[str] = (), exact: bool = False) -> Cells:
     """Return the header and the rows. `exact` disables rounding, and puts standard deviations in separate columns."""
-    names = list(dict.fromkeys(["name", *columns])) if columns else _list_default_columns(rows)
+    names = (
+        list(dict.fromkeys(["name", *resolve_column_names(rows, columns)])) if columns else _list_default_columns(rows)
+    )
     names = _add_topk_column(names, rows)
     has_deviations = exact and any("sd" in row for row in rows)
     deviations = list(filter(_parse_metric_column, names)) if has_deviations else []
@@ -106,7 +130,9 @@ def _escape_latex(text: str) -> str:
 
 
 def _list_paper_columns(rows: Sequence[Row]) -> list[str]:
-    """Return the field's metrics on test, or else on val, in each world that was scored."""
+    """Return the field's metrics on test, or else on val, in each world that was scored; or a catalogue's."""
+    if has_only_catalogues(rows):
+        return _list_accuracy_columns(rows)
     scored = {name for row in rows for name, value in row.items() if value is not None}
     split = "test" if any(name.startswith("test.") for name in scored) else "val"
     names = [f"{split}.{world}.{metric}" for world in WORLDS for metric in _PAPER_METRICS]
@@ -151,10 +177,12 @@ def _format_latex_header(columns: Sequence[str], world: str, topk: int) -> list[
     group_titles = [""]
     rules = []
     start = 2
-    for key, group in groupby(metric_columns, key=lambda column: column and (column.split, column.world)):
+    for key, group in groupby(metric_columns, key=lambda column: (column.split, column.world) if column else None):
         count = len(list(group))
         if key:
-            title = f"{key[0].capitalize()}, {key[1]} world" + (f", top {topk}" if topk > 1 else "")
+            split, scored_world = key
+            subject = f"{scored_world} world" + (f", top {topk}" if topk > 1 else "") if scored_world else ACCURACY
+            title = f"{split.capitalize()}, {subject}"
             group_titles.append(rf"\multicolumn{{{count}}}{{c}}{{{title}}}")
             rules.append(rf"\cmidrule(lr){{{start}-{start + count - 1}}}")
         else:
@@ -163,7 +191,7 @@ def _format_latex_header(columns: Sequence[str], world: str, topk: int) -> list[
 
     titles = ["Method"]
     for name, column in zip(columns, metric_columns, strict=True):
-        titles.append(_PAPER_TITLES[column.metric] if column else _escape_latex(name))
+        titles.append(_escape_latex(column.title if column else name))
     group_lines = [_join_latex_cells(group_titles), " ".join(rules)] if rules else []
     return [*group_lines, _join_latex_cells(titles)]
 
@@ -173,7 +201,7 @@ def _join_latex_cells(cells: Sequence[str]) -> str:
 
 
 def _format_latex(rows: Sequence[Row], columns: Sequence[str], world: str) -> str:
-    columns = [name for name in columns or _list_paper_columns(rows) if name != "name"]
+    columns = [name for name in resolve_column_names(rows, columns) or _list_paper_columns(rows) if name != "name"]
     topks = {row["topk"] for row in rows}
     if len(topks) > 1:
         columns = _add_topk_column(columns, rows)

@@ -6,21 +6,26 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from ..artifacts.records import SettingValues
 from ..artifacts.run import Run, find_runs, list_kept_directories
+from ..display.results import has_pair_metrics
 from ..errors import UserError, create_unknown_name_error, format_parameter
 from ..metrics.names import SCORED_SPLITS, WORLDS
 from ..metrics.protocol import METRICS, Metrics, compute_mean_and_sd, compute_metrics
 from ..metrics.score_file import ScoreFile
+from ..tagging.metrics import TagMetrics
 from .grouping import Group, Member, group_members
 from .naming import name_groups
-from .sources import locate_score_file
+from .sources import is_catalogue_run, locate_score_file
 
 Row = dict[str, Any]
 """A row of `czsl runs --json`. It has keys such as `val.auc` and `val.open.auc` for each metric that was scored."""
 RUN_COLUMNS = ("run", "head", "data", "backbone", "seed", "epoch", "seconds")
+ACCURACY = "accuracy"
+"""The second part of the keys `SPLIT.accuracy.COLUMN`, and of their mean `SPLIT.accuracy`."""
 GIVEN_ORDER = "given"
 """The sort key that keeps the order of the paths."""
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
@@ -66,6 +71,7 @@ def _build_run_row(runs: Sequence[Run], world: str) -> Row:
         "topk": runs[0].topk,
         "finished": runs[0].is_finished,
         "started": record.started,
+        "is_catalogue": runs[0].is_finished and is_catalogue_run(runs[0]),
     }
 
     seeds = [_get_measurements(run, world) for run in runs]
@@ -87,8 +93,25 @@ def _get_measurements(run: Run, world: str) -> Row:
     measurements: Row = {"epoch": run.result["epoch"], "seconds": run.result["seconds"]}
     for split, metrics_by_world in (("val", run.result["val"]), ("test", run.result["test"] or {})):
         for scored_world, metrics in metrics_by_world.items():
-            measurements |= _name_metrics(metrics, split, scored_world, world)
+            if has_pair_metrics(metrics):
+                measurements |= _name_metrics(metrics, split, scored_world, world)
+    for split, tags in run.result.get("tags", {}).items():
+        if tags:
+            measurements |= _name_accuracies(tags, split)
     return measurements
+
+
+def _name_accuracies(tags: TagMetrics, split: str) -> Row:
+    """Return the accuracy of each label column that has labels in `split`, and their mean."""
+    accuracies = {name: accuracy for name, c in tags["columns"].items() if (accuracy := c["accuracy"]) is not None}
+    by_column = {f"{split}.{ACCURACY}.{name}": accuracy for name, accuracy in accuracies.items()}
+    return {f"{split}.{ACCURACY}": fmean(accuracies.values())} | by_column if accuracies else {}
+
+
+def resolve_column_names(rows: Sequence[Row], names: Sequence[str]) -> list[str]:
+    """Return `names` in the spelling of `rows`, whose label columns may have capitals."""
+    spellings = {key.lower(): key for row in rows for key in row if "." in key}
+    return [spellings.get(name.lower(), name) for name in names]
 
 
 def _name_metrics(metrics: Metrics, split: str, scored_world: str, world: str) -> Row:
@@ -143,7 +166,7 @@ def _get_comparable(row: Row, name: str) -> float | str | None:
 
 def _parse_condition(condition: str) -> tuple[str, Callable[[Any, Any], bool], float | str]:
     """Return the name, the comparison and the value of a condition such as `lr<1e-3`."""
-    match = re.fullmatch(r"\s*([\w.]+)\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", condition)
+    match = re.fullmatch(r"\s*([^<>=!]*[^<>=!\s])\s*(<=|>=|!=|==?|<|>)\s*(.*?)\s*", condition)
     if not match:
         syntax = f"a name, one of {' '.join(_COMPARISONS)}, and a value"
         raise UserError(f"{format_parameter('where')} takes {syntax}; got '{condition}'.")
@@ -169,7 +192,12 @@ def _sort_rows(rows: Sequence[Row], name: str, descending: bool) -> list[Row]:
 
 
 def select_rows(
-    members: Sequence[Member], world: str, mean: bool, conditions: Sequence[str], sort: str, columns: Sequence[str] = ()
+    members: Sequence[Member],
+    world: str,
+    mean: bool,
+    conditions: Sequence[str],
+    sort: str | None,
+    columns: Sequence[str] = (),
 ) -> list[Row]:
     """Return the rows that meet every condition, named and sorted. With `mean`, a repeated run counts once.
 
@@ -178,13 +206,15 @@ def select_rows(
     runs = [member for member in members if isinstance(member, Run)]
     grouped_rows = [(group, _build_row(group, runs, world)) for group in group_members(members, joins_seeds=mean)]
 
-    parsed_conditions = list(map(_parse_condition, conditions))
-    sort_name = sort.removeprefix("-")
+    all_rows = [row for _, row in grouped_rows]
+    parsed_conditions = []
+    for name, compare, limit in map(_parse_condition, conditions):
+        parsed_conditions.append((resolve_column_names(all_rows, [name])[0], compare, limit))
+    sort = sort or _get_default_sort(all_rows)
+    sort_name, *columns = resolve_column_names(all_rows, [sort.removeprefix("-"), *columns])
     if grouped_rows:
         used_names = [*(name for name, _, _ in parsed_conditions), *columns]
-        _check_column_names(
-            [row for _, row in grouped_rows], used_names if sort == GIVEN_ORDER else [*used_names, sort_name]
-        )
+        _check_column_names(all_rows, used_names if sort == GIVEN_ORDER else [*used_names, sort_name])
 
     # Only the rows that remain determine which settings name them. A condition on `name` sees all rows' names.
     _set_names(grouped_rows)
@@ -196,6 +226,17 @@ def select_rows(
     return rows if sort == GIVEN_ORDER else _sort_rows(rows, sort_name, descending=sort.startswith("-"))
 
 
+def _get_default_sort(rows: Sequence[Row]) -> str:
+    return f"-val.{ACCURACY}" if has_only_catalogues(rows) else "-val.auc"
+
+
+def has_only_catalogues(rows: Sequence[Row]) -> bool:
+    """Return whether `rows` have a catalogue run, and no other with an AUC."""
+    others = [row for row in rows if not row.get("is_catalogue")]
+    has_auc = any(row.get(f"{split}.auc") is not None for row in others for split in SCORED_SPLITS)
+    return len(others) < len(rows) and not has_auc
+
+
 def _set_names(grouped_rows: Sequence[tuple[Group, Row]]) -> None:
     for name, (_, row) in zip(name_groups([group for group, _ in grouped_rows]), grouped_rows, strict=True):
         row["name"] = name
@@ -204,8 +245,9 @@ def _set_names(grouped_rows: Sequence[tuple[Group, Row]]) -> None:
 def _check_column_names(rows: Sequence[Row], used_names: Sequence[str]) -> None:
     names = {*RUN_COLUMNS, "name", "topk", "finished", "started"}
     names |= {name for row in rows for name in row["settings"]}
+    names |= {name for row in rows for name in row if f".{ACCURACY}." in name}
     for split in SCORED_SPLITS:
-        names |= {f"{split}.{metric}" for metric in METRICS}
+        names |= {f"{split}.{metric}" for metric in (*METRICS, ACCURACY)}
         names |= {f"{split}.{world}.{metric}" for world in WORLDS for metric in METRICS}
     for name in used_names:
         if name not in names:

@@ -27,7 +27,6 @@ Scorer = Callable[[Features], Tensor]
 Embedder = Callable[[Features], Features]
 TextUse = Literal["required", "fixed", "optional", "none"]
 
-SMALL_TRAIN_SIZE = 500
 TARGETS_KEY = "targets/{}"
 """With a column's index, the key under which `Batch.features` also has that entry of `Batch.targets`."""
 
@@ -137,7 +136,8 @@ class Head(nn.Module):
     aspect_defaults: ClassVar[Mapping[str, object]] = {}
     """Settings that replace the defaults on a transformer that has the `aspect` view, other than CLIP's."""
     small_data_defaults: ClassVar[Mapping[str, object]] = {}
-    """Replace the defaults together for at most `SMALL_TRAIN_SIZE` training images, unless one of them is set."""
+    """Replace the defaults together for at most `small_train_size` training images, unless one of them is set."""
+    small_train_size: ClassVar[int] = 500
 
     def __init__(self, settings: Any, context: Context) -> None:
         super().__init__()
@@ -182,7 +182,7 @@ class Head(nn.Module):
         defaults = cls.get_dependent_defaults(values)
         if backbone.default_view == "aspect":
             defaults |= cls.aspect_defaults
-        is_small = train_count is not None and train_count <= SMALL_TRAIN_SIZE
+        is_small = train_count is not None and train_count <= cls.small_train_size
         if is_small and values.keys().isdisjoint(cls.small_data_defaults):
             defaults |= cls.small_data_defaults
         return defaults

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from ..data.schema import ATTR_COLUMN, ColumnSchema, Vocabulary
+from ..data.schema import ATTR_COLUMN, OBJ_COLUMN, ColumnSchema, Vocabulary
 from ..settings import TrainSettings, create_optional_field
 from .base import Batch, Context, Features, Head, Input, Scorer
 from .losses import compute_column_loss
@@ -60,6 +60,8 @@ def estimate_log_counts(vocabulary: Vocabulary) -> np.ndarray:
     is_counted = vocabulary.counts > 0
     counted_pairs = vocabulary.seen[is_counted]
     logs = np.log(vocabulary.counts[is_counted])
+    if not len(logs):
+        return np.zeros(vocabulary.size)
 
     # Each pair's row of the design matrix has a 1 for its attribute and a 1 for its object.
     attrs, objs = vocabulary.encoding.decode(counted_pairs)
@@ -111,6 +113,7 @@ class Best(Head):
     aspect_defaults = {"views": ["aspect"], "best_patch": True, "twin": 0.75, "prior": 0.7}
     pooled_only = {"kinds": ["pooled"], "views": ["crop"], "bottleneck": 512}
     small_data_defaults = {"bottleneck": 32, "hidden": 128, "batch_size": 64, "min_steps": 10, "lr": 3e-3}
+    small_train_size = 3000
     capturable = True
     decoupled_decay = True
     trains_all_columns = True
@@ -147,7 +150,9 @@ class Best(Head):
         self.sizes = [len(self.attr_words), len(self.obj_words)] * 2
         self.out = nn.ModuleList(nn.Linear(settings.hidden, sum(self.sizes)) for _ in range(settings.members))
         self.column_indices = [
-            index for index, column in enumerate(columns) if index > ATTR_COLUMN or column.is_multi_label
+            index
+            for index, column in enumerate(columns)
+            if index not in self.vocabulary.pair_columns or column.is_multi_label
         ]
         self.classifiers = nn.ModuleList(ColumnClassifier(size, columns[i], settings) for i in self.column_indices)
         self._logit_counts = [*self.sizes, *(len(columns[index].values) for index in self.column_indices)]
@@ -158,6 +163,9 @@ class Best(Head):
         self.seen_log_counts = self.log_counts[torch.from_numpy(self.vocabulary.seen)]
         self.seen_attr, self.seen_obj = self.words_of(self.vocabulary.seen)
         self._prompts = FixedPrompts(context, compose=True)
+        self._zero_shot_indices = self.vocabulary.unlabelled_columns if context.text_encoder else ()
+        for index in self._zero_shot_indices:  # Not while the scoring is traced for an export.
+            self._prompts.encode_column(settings.template, index)
 
     def prepare(self, batches: Iterator[Batch]) -> None:
         fit_standardizers(self.reducers, batches, self.context)
@@ -198,12 +206,10 @@ class Best(Head):
             ]
             return torch.stack(losses).sum()
 
-        obj_targets, attr_targets, *_ = batch.targets
-        losses = [
-            compute_column_loss(logits.obj, obj_targets),
-            compute_column_loss(logits.attr, attr_targets),
-            compute_column_loss(pair, batch.pair[:, None]),
-        ]
+        losses = [compute_column_loss(logits.obj, batch.targets[OBJ_COLUMN])]
+        if self.vocabulary.has_pairs:
+            losses.append(compute_column_loss(logits.attr, batch.targets[ATTR_COLUMN]))
+        losses.append(compute_column_loss(pair, batch.pair[:, None]))
         for index, column_logits in zip(self.column_indices, logits.columns, strict=True):
             is_multi_label = self.vocabulary.columns[index].is_multi_label
             losses.append(compute_column_loss(column_logits, batch.targets[index], use_sigmoid=is_multi_label))
@@ -225,8 +231,11 @@ class Best(Head):
     def score_columns(self, features: Features) -> list[Tensor]:
         outputs = self.precompute(features)
         attr, obj, *_ = outputs["log_probabilities"].split(self.sizes, 1)
-        pair_columns = [obj] if ATTR_COLUMN in self.column_indices else [obj, attr]
-        return [*pair_columns, *(outputs[f"column{index}"] for index in self.column_indices)]
+        logits = {OBJ_COLUMN: obj, ATTR_COLUMN: attr}
+        logits |= {index: outputs[f"column{index}"] for index in self.column_indices}
+        for index in self._zero_shot_indices:
+            logits[index] = self._prompts.score_column(self, outputs["pooled"], index)
+        return [logits[index] for index in range(len(self.vocabulary.columns))]
 
     def encode_pairs(self, pairs: np.ndarray) -> Tensor | None:
         use_text = self.settings.zero_shot > 0 and self.context.text_encoder is not None

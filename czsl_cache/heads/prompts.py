@@ -12,13 +12,14 @@ from torch import Tensor
 from ..backbones.text.prompt_tree import PADDING, PromptTree, join_prompts
 from ..backbones.text.tower import TextTower
 from ..cache.memo import Memo
-from ..data.schema import OPEN_WORLD_LIMIT, format_prompt_label
+from ..data.schema import EMPTY_ATTRIBUTE, OBJ_COLUMN, OPEN_WORLD_LIMIT, format_prompt_label
 from ..errors import UserError
 from .base import Context, Head
 
 PREFIX = "a photo of"
 _START_ROW = 0
 _END_ROW = 1
+_MIN_PROBABILITY = 1e-6
 
 
 class SoftPrompts:
@@ -83,6 +84,11 @@ def fill_template(template: str, attr: str, obj: str) -> str:
     return re.sub(r"\{attr\}|\{obj\}", lambda slot: format_prompt_label(labels[slot[0]]), template)
 
 
+def _complete_words(values: Iterable[str], is_object: bool) -> list[tuple[str, str]]:
+    """Return the (attr, obj) that stands for each value alone."""
+    return [(EMPTY_ATTRIBUTE, value) if is_object else (value, "object") for value in values]
+
+
 class FixedPrompts:
     """Unit text features of templates filled in with pairs' words. Each prompt is encoded once.
 
@@ -94,6 +100,7 @@ class FixedPrompts:
         self._context = context
         self._encoded: dict[str, tuple[np.ndarray, Tensor]] = {}
         self._word_features: dict[str, Tensor] = {}
+        self._column_features: dict[tuple[str, int], Tensor] = {}
         self._compose = compose and context.text is None
 
     def _memoize(self, key: list[object], compute: Callable[[], Tensor]) -> Tensor:
@@ -111,11 +118,26 @@ class FixedPrompts:
     def _compose_pairs(self, template: str, pairs: np.ndarray) -> Tensor:
         vocabulary = self._context.vocabulary
         if template not in self._word_features:
-            words = [(attr, "object") for attr in vocabulary.attrs] + [("", obj) for obj in vocabulary.objs]
+            words = _complete_words(vocabulary.attrs, False) + _complete_words(vocabulary.objs, True)
             self._word_features[template] = self._memoize([template], lambda: self._encode_texts(template, words))
         features = self._word_features[template]
         attrs, objs = vocabulary.encoding.decode(pairs)
         return F.normalize(features[attrs].add_(features[len(vocabulary.attrs) + objs]), dim=-1)
+
+    def encode_column(self, template: str, index: int) -> Tensor:
+        """Return the feature of each value of a label column, alone in the template."""
+        if (template, index) not in self._column_features:
+            words = _complete_words(self._context.vocabulary.columns[index].values, index == OBJ_COLUMN)
+            features = self._memoize([template, words], lambda: self._encode_texts(template, words))
+            self._column_features[template, index] = features
+        return self._column_features[template, index]
+
+    def score_column(self, head: Head, images: Tensor, index: int) -> Tensor:
+        """Return a column's zero-shot logits for pooled `images`, in the form of `Head.score_columns`."""
+        logits = compute_clip_logits(head, images, self.encode_column(head.settings.template, index))
+        if head.vocabulary.columns[index].is_multi_label:
+            return logits.softmax(1).logit(_MIN_PROBABILITY)
+        return logits.log_softmax(1)
 
     def encode(self, template: str, pairs: np.ndarray) -> Tensor:
         if self._compose:

@@ -1,4 +1,4 @@
-"""Untrained CLIP or SigLIP, with one fixed prompt for each pair."""
+"""Untrained CLIP or SigLIP, with one fixed prompt for each pair, and one for each value of a label column."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from ..settings import Settings, create_optional_field
-from .base import Context, Head, Input, Scorer
+from .base import Context, Features, Head, Input, Scorer
 from .prompts import TEMPLATE, TEMPLATE_PATTERN, FixedPrompts, compute_clip_logits
 
 
@@ -19,6 +19,7 @@ class ZeroShotSettings(Settings):
 class ZeroShot(Head):
     Settings = ZeroShotSettings
     text_use = "fixed"
+    trains_all_columns = True
     aspect_defaults = {"view": "aspect"}
     search_space = {
         "template": [
@@ -41,6 +42,13 @@ class ZeroShot(Head):
 
     def encode_pairs(self, pairs: np.ndarray) -> Tensor:
         return self._prompts.encode(self.settings.template, pairs)
+
+    def precompute(self, features: Features) -> Features:
+        return {"pooled": features["pooled"]}
+
+    def score_columns(self, features: Features) -> list[Tensor]:
+        indices = range(len(self.vocabulary.columns))
+        return [self._prompts.score_column(self, features["pooled"], index) for index in indices]
 
     def scorer(self, pairs: np.ndarray) -> Scorer:
         texts = self.get_pair_features(pairs)

@@ -152,6 +152,8 @@ def evaluate_runs(
 def _require_split(cached: CachedDataset, head: Head, split: int) -> None:
     """Raise `UserError` unless `split` has images, and they have the features that evaluation reads."""
     rows = cached.dataset.get_all_rows(split)
+    if not cached.dataset.is_labelled.any() and split not in cached.dataset.split:
+        raise UserError(f"{cached.dataset.name} had no labels. Pass labelled images as {format_parameter('data')}.")
     if not len(rows):
         raise UserError(
             f"{cached.dataset.name} has no {SPLITS[split]} images. Pass {format_parameter('split', 'val')}."
@@ -185,7 +187,7 @@ def _load_rows(data: str, split: str | None, folders: Folders) -> tuple[Dataset,
 
 def _compute_pair_metrics(scores: PairScores, allowed: np.ndarray | None, topk: int, bias: float) -> dict[str, object]:
     """Return the field's metrics and the accuracies at `bias`, which are None if no row has a pair."""
-    if not len(scores.scoring_pass.pair_rows):
+    if not (scores.scoring_pass.dataset.has_pairs and len(scores.scoring_pass.pair_rows)):
         return {**dict.fromkeys(METRICS), "fitted": FittedAccuracies(bias=bias, seen=None, unseen=None)}
     outcomes = scores.compute_outcomes(allowed, topk)
     seen, unseen = Margins.from_outcomes(outcomes).compute_accuracies(np.array([bias]))
@@ -211,7 +213,7 @@ def _export_scores(pair_scores: PairScores, mask: np.ndarray | None, world: str,
     dataset = pair_scores.scoring_pass.dataset
     rows = pair_scores.scoring_pass.pair_rows
     score_count = len(rows) * len(scorer.pairs)
-    if not score_count:
+    if not (score_count and dataset.has_pairs):
         raise UserError(f"No image of {dataset.name} has a pair of the run, which {format_parameter('scores')} needs.")
     if score_count > EXPORT_LIMIT:
         raise UserError(

@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 import torch
 
-from ..data.schema import LabelSchema
+from ..data.schema import ATTR_COLUMN, OBJ_COLUMN, LabelSchema
 from ..tagging.selection import TagSelector
 from ..tagging.tagger import TagScores
 from .candidates import Candidates
@@ -102,14 +102,16 @@ class ResultBuilder:
 
         filtering_novelty = None if self.tag_novel else novelty
         self._fill_columns(results, columns, filtering_novelty)
-        self._fill_pairs(results, scores.pairs, filtering_novelty)
+        if self.candidates.has_pairs:
+            self._fill_pairs(results, scores.pairs, filtering_novelty)
 
     def _fill_columns(
         self, results: Sequence[ImagePrediction], columns: list[np.ndarray], novelty: np.ndarray | None
     ) -> None:
-        known = self.candidates.known
-        _, _, *other_columns = self.selector.columns
-        known_counts = [len(known.objs), len(known.attrs), *(len(column.values) for column in other_columns)]
+        known_counts = [len(column.values) for column in self.selector.columns]
+        if self.candidates.has_new_words:
+            known_counts[OBJ_COLUMN] = len(self.candidates.known.objs)
+            known_counts[ATTR_COLUMN] = len(self.candidates.known.attrs)
         masks = self.selector.select_tags(columns, novelty)
         for column, known_count, probabilities, mask in zip(
             self.selector.columns, known_counts, columns, masks, strict=True

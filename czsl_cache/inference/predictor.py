@@ -190,6 +190,10 @@ class Predictor:
                 )
         session = self._session
         vocabulary = self.vocabulary
+        if pairs is not None and not vocabulary.has_pairs:
+            raise UserError(
+                f"{format_parameter('pairs')} needs a run with pairs, and {session.run.directory} has none."
+            )
         sources = list_sources(images)
         has_text = session.head.context.text_encoder is not None
         listed = None if pairs is None else read_candidates(pairs, vocabulary, has_text)
@@ -264,6 +268,8 @@ class Predictor:
 
     def _create_selector(self, target_precision: float | None) -> TagSelector:
         selector = TagSelector.from_model(self._session.tag_model, target_precision)
+        if names := self._session.tag_model.list_uncalibrated_names():
+            logger.warning(f"These columns had no labels, so their probabilities are uncalibrated: {', '.join(names)}.")
         option = "target_precision"
         minima = zip(selector.columns, selector.min_probabilities, strict=True)
         if names := [column.name for column, minimum in minima if minimum > 1]:

@@ -46,6 +46,21 @@ def bootstrap_metric(
     return draws
 
 
+def bootstrap_accuracy(recipes: Sequence[np.ndarray], group_ids: np.ndarray, sample_count: int) -> np.ndarray:
+    """Return the mean accuracy [samples, recipes] of masks [seeds, images]. Groups and seeds are drawn as above."""
+    rng = np.random.default_rng(0)
+    _, group_ids = np.unique(group_ids, return_inverse=True)
+    sizes = np.bincount(group_ids)
+    hit_counts = [np.stack([np.bincount(group_ids, seed) for seed in seeds]) for seeds in recipes]
+    draws = np.empty((sample_count, len(recipes)))
+    for sample in range(sample_count):
+        weights = np.bincount(rng.integers(len(sizes), size=len(sizes)), minlength=len(sizes))
+        for column, seeds in enumerate(hit_counts):
+            totals = seeds @ weights
+            draws[sample, column] = 100 * rng.choice(totals, len(totals)).mean() / (sizes @ weights)
+    return draws
+
+
 def compute_interval(estimate: float, draws: np.ndarray, metric: MetricName = "auc") -> Interval:
     low, high = np.percentile(draws, [2.5, 97.5])
     if metric == "accuracy":

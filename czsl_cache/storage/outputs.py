@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,6 +112,13 @@ def replace_outputs(outputs: Sequence[OutputFile]) -> Iterator[list[Path]]:
             for temporary_path in temporary_paths:  # It is slow, and a full disk may fail it.
                 sync_file(temporary_path)
             outputs[-1].path.unlink(missing_ok=True)
+
+
+def require_distinct_output(out: Path, inputs: Iterable[Path]) -> None:
+    """Raise `UserError` if `out` is one of a command's `inputs`, which even `overwrite` does not replace."""
+    for path in inputs:
+        if out.exists() and path.exists() and out.samefile(path):
+            raise UserError(f"{format_parameter('out')} would overwrite {path}. Choose another name.")
 
 
 def hash_file(path: Path) -> str:

@@ -46,22 +46,27 @@ def assess_head(
     load_features: FeatureLoader,
     novelty: NoveltyModel | None,
     table: FeasibilityTable | None = None,
+    out_of_fold: ScoringPass | None = None,
 ) -> Assessment:
-    """Fit the mask and the tag model on val, and measure `splits`, which include val."""
+    """Fit the mask on val and the tag model on `out_of_fold` or else val. Measure `splits`, which include val."""
     encode_open_world(head)
+    if VAL not in dataset.split:
+        return Assessment(None, None, TagModel.create_uncalibrated(head.vocabulary.columns), {}, {})
     closed_worlds = {
         split: ScoringPass.run(head, dataset, split, load_features).score_closed_world() for split in splits
     }
     mask, calibration, feasibility = fit_pairs(closed_worlds[VAL], table)
-    tag_model = fit_tag_model(closed_worlds[VAL].scoring_pass, mask, calibration, novelty)
+    tag_model = fit_tag_model(out_of_fold or closed_worlds[VAL].scoring_pass, mask, calibration, novelty)
 
     k = head.settings.metric_topk
     outcomes = {}
     tags = {}
     for split, closed_world in closed_worlds.items():
         scoring_pass = closed_world.scoring_pass
-        outcomes[SPLITS[split], "closed"] = closed_world.compute_outcomes(k=k)
-        if dataset.pair_count <= OPEN_WORLD_LIMIT:
+        has_pair_rows = dataset.has_pairs and len(scoring_pass.pair_rows) > 0
+        if has_pair_rows:
+            outcomes[SPLITS[split], "closed"] = closed_world.compute_outcomes(k=k)
+        if has_pair_rows and dataset.pair_count <= OPEN_WORLD_LIMIT:
             outcomes[SPLITS[split], "open"] = scoring_pass.score_open_world().compute_outcomes(mask, k)
         tags[SPLITS[split]] = measure_tags(scoring_pass, scoring_pass.rows, dataset.columns, tag_model, mask)
     return Assessment(mask, feasibility, tag_model, outcomes, tags)
@@ -77,7 +82,7 @@ def encode_open_world(head: Head) -> None:
 def fit_pairs(closed_world: PairScores, table: FeasibilityTable | None) -> PairFit:
     """Fit the feasibility mask, if the head's settings ask for it, and the pairs' calibration in the open world."""
     val = closed_world.scoring_pass
-    uses_mask = val.head.settings.feasibility
+    uses_mask = val.head.settings.feasibility and val.dataset.has_pairs
     rows = val.pair_rows
     if uses_mask or val.head.vocabulary.size <= OPEN_WORLD_LIMIT:
         open_world = val.score_open_world()

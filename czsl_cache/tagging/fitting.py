@@ -1,6 +1,5 @@
 """Fitting the calibration and the thresholds of a head's tags on val."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +16,7 @@ from .measurement import compare_pairs, measure_tags, score_tag_candidates
 from .metrics import compute_mean_score, encode_multi_hot
 from .model import NoveltyModel, TagModel, get_pair_schemas
 from .precision import UNREACHABLE, SamplingGroups, compute_precision_bounds
-from .selection import TagSelector
+from .selection import TagSelector, compute_cell_confidences
 from .tagger import MIN_LOG_MARGINAL, Tagger
 
 _MAX_IMAGE_COUNT = 10_000
@@ -63,7 +62,16 @@ def fit_tag_model(
     pair_bounds = compute_precision_bounds(
         top_probabilities[known], matches[known] == 1, sampling_groups.select_rows(known)
     )
-    return replace(model, bounds=[*_compute_column_bounds(model, columns, probabilities, sampling_groups), pair_bounds])
+    tag_masks = TagSelector.from_model(model).select_tags(probabilities)
+    bounds = []
+    cell_bounds = []
+    for schema, column, values, tags in zip(schemas, columns, probabilities, tag_masks, strict=True):
+        bounds.append(_compute_tag_bounds(column, values, tags, sampling_groups))
+        is_multi_label = schema.is_multi_label or column.is_multi_label
+        cell_bounds.append(
+            _compute_cell_bounds(column, values, tags, sampling_groups) if is_multi_label else bounds[-1]
+        )
+    return replace(model, bounds=[*bounds, pair_bounds], cell_bounds=cell_bounds)
 
 
 def compute_tag_objective(val: ScoringPass) -> float:
@@ -100,18 +108,23 @@ def _fit_column_thresholds(
     return fit_thresholds(probabilities[is_known], truth, sampling_groups.clusters[is_known])
 
 
-def _compute_column_bounds(
-    model: TagModel, columns: Sequence[Column], probabilities: Sequence[np.ndarray], sampling_groups: SamplingGroups
-) -> list[np.ndarray]:
-    bounds = []
-    tag_masks = TagSelector.from_model(model).select_tags(probabilities)
-    for column, values, tags in zip(columns, probabilities, tag_masks, strict=True):
-        truth = encode_multi_hot(column.targets, len(column.values))
-        rows, indices = np.nonzero(tags & column.is_known[:, None])
-        bounds.append(
-            compute_precision_bounds(values[rows, indices], truth[rows, indices], sampling_groups.select_rows(rows))
-        )
-    return bounds
+def _compute_tag_bounds(
+    column: Column, probabilities: np.ndarray, tags: np.ndarray, sampling_groups: SamplingGroups
+) -> np.ndarray:
+    truth = encode_multi_hot(column.targets, len(column.values))
+    rows, indices = np.nonzero(tags & column.is_known[:, None])
+    return compute_precision_bounds(
+        probabilities[rows, indices], truth[rows, indices], sampling_groups.select_rows(rows)
+    )
+
+
+def _compute_cell_bounds(
+    column: Column, probabilities: np.ndarray, tags: np.ndarray, sampling_groups: SamplingGroups
+) -> np.ndarray:
+    rows = np.flatnonzero(column.is_known)
+    is_correct = (tags == encode_multi_hot(column.targets, len(column.values))).all(1)
+    confidences = compute_cell_confidences(probabilities, tags, is_multi_label=True)
+    return compute_precision_bounds(confidences[rows], is_correct[rows], sampling_groups.select_rows(rows))
 
 
 @torch.enable_grad()

@@ -22,6 +22,9 @@ class TagMeasurement(NamedTuple):
     metrics: TagMetrics
     counters: list[ColumnCounter]
     """One for each column of the model."""
+    rows: np.ndarray
+    outcomes: np.ndarray
+    """[columns, `rows`]: 1 if the cell is correct, 0 if not, and UNKNOWN if it is blank."""
 
 
 def score_tag_candidates(scoring_pass: ScoringPass, rows: np.ndarray) -> tuple[np.ndarray, PairScores]:
@@ -35,6 +38,8 @@ def score_tag_candidates(scoring_pass: ScoringPass, rows: np.ndarray) -> tuple[n
 
 def compare_pairs(scorer: PairScorer, indices: np.ndarray, columns: Sequence[Column]) -> np.ndarray:
     """Return, for the candidates `indices`, 1 if both words are labels in `columns`, else 0; UNKNOWN for a blank."""
+    if not scorer.head.vocabulary.has_pairs:
+        return np.full(len(indices), UNKNOWN)
     attrs, objs = scorer.head.vocabulary.encoding.decode(scorer.pairs[indices])
     attr_column = columns[ATTR_COLUMN]
     obj_column = columns[OBJ_COLUMN]
@@ -73,10 +78,10 @@ def measure_tags(
         accuracy=compute_percentage(is_correct.sum(), len(rows)),
         interval=compute_accuracy_interval(is_correct.astype(int), sampling_groups),
         shortlist=len(scores.scorer.pairs) if vocabulary.size > OPEN_WORLD_LIMIT else None,
-        pair=describe_column(counter.pairs, np.concatenate(counter.pair_outcomes)),
+        pair=describe_column(counter.pairs, np.concatenate(counter.pair_outcomes)) if vocabulary.has_pairs else None,
         columns=dict(zip((schema.name for schema in model.columns), column_metrics, strict=True)),
     )
-    return TagMeasurement(metrics, counter.columns)
+    return TagMeasurement(metrics, counter.columns, rows, column_outcomes)
 
 
 class _TagCounter:

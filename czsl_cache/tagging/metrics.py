@@ -1,6 +1,8 @@
 """Accuracy, precision and coverage of delivered tags, accumulated over blocks of images."""
 
+from collections import Counter
 from collections.abc import Mapping
+from itertools import product
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -41,7 +43,8 @@ class TagMetrics(TypedDict):
     interval: NotRequired[AccuracyInterval | None]
     shortlist: float | None
     """The number of candidate pairs if the metrics are an estimate from a sample, and otherwise None."""
-    pair: ColumnMetrics
+    pair: ColumnMetrics | None
+    """None if the data set has no pairs."""
     columns: dict[str, ColumnMetrics]
 
 
@@ -61,6 +64,13 @@ def _compute_histogram(probabilities: np.ndarray) -> np.ndarray:
     return np.bincount((probabilities * _BIN_COUNT).astype(int), minlength=_BIN_COUNT + 1)
 
 
+def _list_true_indices(mask: np.ndarray) -> list[list[int]]:
+    indices: list[list[int]] = [[] for _ in range(len(mask))]
+    for row, index in np.argwhere(mask).tolist():
+        indices[row].append(index)
+    return indices
+
+
 class ColumnCounter:
     """Counts one column's outcomes, in memory that does not depend on the number of images."""
 
@@ -76,6 +86,7 @@ class ColumnCounter:
         self._covered_histogram = np.zeros(_BIN_COUNT + 1, int)
         self.value_counts = np.zeros((3, value_count), int)
         """For each value, the number of correct tags, of tags and of labels."""
+        self._confusions: Counter[tuple[int, int]] = Counter()
 
     def add_block(
         self, probabilities: np.ndarray, targets: np.ndarray, tags: np.ndarray, target_tags: Mapping[str, np.ndarray]
@@ -96,6 +107,8 @@ class ColumnCounter:
         self._label_count += int(label_counts.sum())
         self.value_counts += np.stack([hits.sum(0), tags.sum(0), truth.sum(0)])
 
+        self._count_confusions(truth & ~tags, tags & ~truth)
+
         self._hit_histogram += _compute_histogram(probabilities[hits])
         self._tag_histogram += _compute_histogram(probabilities[tags])
         self._covered_histogram += _compute_histogram(probabilities.max(1)[tags.any(1)])
@@ -104,6 +117,18 @@ class ColumnCounter:
             known_mask = mask[is_known]
             self._target_counts[name] += [(mask & truth).sum(), known_mask.sum(), known_mask.any(1).sum()]
         return np.where(is_known, ~is_error, UNKNOWN)
+
+    def _count_confusions(self, is_missed: np.ndarray, is_spurious: np.ndarray) -> None:
+        """Pair each missed label of an image with each of its spurious tags, or with UNKNOWN if it has none."""
+        rows = np.flatnonzero(is_missed.any(1) | is_spurious.any(1))
+        labels = _list_true_indices(is_missed[rows])
+        tags = _list_true_indices(is_spurious[rows])
+        for row_labels, row_tags in zip(labels, tags, strict=True):
+            self._confusions.update(product(row_labels or [UNKNOWN], row_tags or [UNKNOWN]))
+
+    def list_confusions(self) -> np.ndarray:
+        """Return rows of (label, tag, count) for the errors. UNKNOWN stands for no label or no tag."""
+        return np.array([(*key, count) for key, count in sorted(self._confusions.items())], int).reshape(-1, 3)
 
     def compute_metrics(self) -> ColumnMetrics:
         hit_count, tag_count, _ = self.value_counts.sum(1)

@@ -11,6 +11,9 @@ from ..artifacts.run import TAG_MODEL_FILE, Run
 from ..data.schema import ColumnSchema
 from ..errors import DamagedFileError, UserError
 from ..storage.arrays import read_arrays, write_arrays
+from .precision import UNREACHABLE
+
+_NO_BOUNDS = np.zeros((0, 2))
 
 
 class NeighbourNovelty(NamedTuple):
@@ -62,6 +65,27 @@ class TagModel:
     bounds: list[np.ndarray] = field(default_factory=list)
     """The result of `compute_precision_bounds` for each column, and last for the top pair."""
     novelty: NoveltyModel | None = None
+    cell_bounds: list[np.ndarray] = field(default_factory=list)
+    """Likewise for each column's whole cells, by `compute_cell_confidences`. Only 0.3.0 and later store them."""
+
+    def list_uncalibrated_names(self) -> list[str]:
+        """Return the columns whose probabilities no labelled image fitted."""
+        return [column.name for column, bounds in zip(self.columns, self.bounds, strict=False) if not len(bounds)]
+
+    def get_cell_bounds(self, index: int) -> np.ndarray:
+        """Return the bounds of a column's whole cells, which have no row if the run stores none."""
+        if self.cell_bounds:
+            return self.cell_bounds[index]
+        return self.bounds[index] if self.bounds and not self.columns[index].is_multi_label else _NO_BOUNDS
+
+    @classmethod
+    def create_uncalibrated(cls, columns: tuple[ColumnSchema, ...]) -> "TagModel":
+        """Return the model of a run without labelled images, in the form in which one is stored."""
+        return replace(
+            cls.create_unfitted(columns, Calibration()),
+            thresholds=[np.full(len(column.values), UNREACHABLE) for column in columns],
+            bounds=[_NO_BOUNDS] * (len(columns) + 1),
+        )
 
     @classmethod
     def create_unfitted(cls, columns: tuple[ColumnSchema, ...], calibration: Calibration) -> "TagModel":
@@ -86,6 +110,7 @@ class TagModel:
                 [arrays[f"thresholds{index}"] for index in range(len(columns))],
                 [arrays[f"bounds{index}"] for index in range(len(columns) + 1)],
                 _read_novelty_model(arrays),
+                [arrays[f"cell_bounds{index}"] for index in range(len(columns)) if "cell_bounds0" in arrays],
             )
         except (UserError, KeyError, IndexError) as error:
             raise DamagedFileError(f"{path} is missing or damaged. Restore it, or train the run again.") from error
@@ -99,6 +124,7 @@ class TagModel:
             "weights": self.weights,
             **{f"thresholds{index}": values for index, values in enumerate(self.thresholds)},
             **{f"bounds{index}": values for index, values in enumerate(self.bounds)},
+            **{f"cell_bounds{index}": values for index, values in enumerate(self.cell_bounds)},
             **(self.novelty._asdict() if self.novelty else {}),
         }
         write_arrays(run.directory / TAG_MODEL_FILE, arrays)

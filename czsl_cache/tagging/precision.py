@@ -80,21 +80,24 @@ def compute_accuracy_interval(outcomes: np.ndarray, sampling_groups: SamplingGro
     return AccuracyInterval(low=100 * float(low), high=100 * float(high))
 
 
+def compute_lower_bound(share: float, size: float) -> float:
+    """Return the one-sided Clopper-Pearson bound of a `share` that was observed on `size` independent trials."""
+    from scipy.special import betaincinv
+
+    return float(betaincinv(size * share, size * (1 - share) + 1, 1 - CONFIDENCE)) if share > 0 else 0.0
+
+
 def compute_precision_bounds(
     probabilities: np.ndarray, is_correct: np.ndarray, sampling_groups: SamplingGroups
 ) -> np.ndarray:
     """Return rows of (threshold, one-sided Clopper-Pearson bound at the effective size), by ascending threshold."""
-    from scipy.special import betaincinv
-
     stride = len(probabilities) // _THRESHOLD_COUNT + 1
     thresholds = np.unique(np.sort(probabilities)[::stride])
     bounds = np.zeros(len(thresholds))
     for index, threshold in enumerate(thresholds):
         rows = np.flatnonzero(probabilities >= threshold)
         size = compute_effective_size(is_correct[rows], sampling_groups.select_rows(rows))
-        precision = is_correct[rows].mean()
-        if precision > 0:
-            bounds[index] = betaincinv(size * precision, size * (1 - precision) + 1, 1 - CONFIDENCE)
+        bounds[index] = compute_lower_bound(is_correct[rows].mean(), size)
     return np.column_stack([thresholds, bounds])
 
 

@@ -54,16 +54,31 @@ class TagSelector:
     def select_tags(self, columns: Sequence[np.ndarray], novelty: np.ndarray | None = None) -> list[np.ndarray]:
         """Return a mask [images, values] of each column's tags. Without `novelty`, novel images are tagged too."""
         masks = []
-        for probabilities, thresholds, minimum in zip(columns, self.thresholds, self.min_probabilities, strict=True):
-            mask = probabilities >= thresholds
-            mask[np.arange(len(mask)), probabilities.argmax(1)] = True
-            mask &= probabilities >= minimum
+        for index, probabilities in enumerate(columns):
+            mask = self.select_column_tags(index, probabilities)
             if novelty is not None:
                 mask &= ~self.flag_novel(novelty)[:, None]
             masks.append(mask)
         return masks
 
+    def select_column_tags(self, index: int, probabilities: np.ndarray) -> np.ndarray:
+        """Return the mask [images, values] of the tags of the column `index`, whether or not an image is novel."""
+        mask = probabilities >= self.thresholds[index]
+        mask[np.arange(len(mask)), probabilities.argmax(1)] = True
+        return np.asarray(mask & (probabilities >= self.min_probabilities[index]))
+
     def select_pairs(self, top_probabilities: np.ndarray, novelty: np.ndarray | None = None) -> np.ndarray:
         """Return a mask of the images whose most probable pair, of probability `top_probabilities`, is delivered."""
         mask = top_probabilities >= self.min_pair_probability
         return mask if novelty is None else mask & ~self.flag_novel(novelty)
+
+
+def compute_cell_confidences(probabilities: np.ndarray, tags: np.ndarray, is_multi_label: bool) -> np.ndarray:
+    """Return the probability that the mask `tags` [images, values] is each image's whole cell.
+
+    In a multi-label column it is that of the most doubtful value, whether tagged or not. A product over the values
+    would count one doubt twice where they exclude each other.
+    """
+    if is_multi_label:
+        return np.asarray(np.where(tags, probabilities, 1 - probabilities).min(1))
+    return np.asarray(probabilities.max(1))

@@ -57,9 +57,13 @@ class Tagger:
 
         self._is_open_world = np.array_equal(scorer.pairs, vocabulary.candidates())
         self._candidate_values: dict[int, Tensor] = {}
-        """For each of the pair's two columns, each candidate's value."""
+        """For each column that the pairs' scores tag, each candidate's value."""
         self._value_offsets = [torch.zeros(len(column.values), device=device) for column in model.columns]
-        for index, values in vocabulary.encoding.decode_by_column(scorer.pairs).items():
+        values_by_column = vocabulary.encoding.decode_by_column(scorer.pairs)
+        for index in vocabulary.pair_columns:
+            if index in vocabulary.unlabelled_columns and self._trains_all_columns:
+                continue
+            values = values_by_column[index]
             self._candidate_values[index] = torch.from_numpy(values).to(device)
             is_excluded = np.bincount(values[is_allowed], minlength=len(model.columns[index].values)) == 0
             self._value_offsets[index].masked_fill_(torch.from_numpy(is_excluded).to(device), -torch.inf)

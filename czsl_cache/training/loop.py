@@ -53,9 +53,11 @@ def validate_head(head: Head, dataset: Dataset, load_features: FeatureLoader) ->
 
 
 def compute_val_metrics(val: ScoringPass) -> Metrics:
-    """Return the closed-world metrics and, if the head trains on more than pairs, its score under `tags`."""
-    outcomes = val.score_closed_world().compute_outcomes(k=val.head.settings.metric_topk)
-    metrics = compute_head_metrics(val.head, outcomes)
+    """Return any closed-world metrics and, if the head trains on more than pairs, its score under `tags`."""
+    metrics: Metrics = {}
+    if val.dataset.has_pairs:
+        outcomes = val.score_closed_world().compute_outcomes(k=val.head.settings.metric_topk)
+        metrics = compute_head_metrics(val.head, outcomes)
     if trains_on_columns(val.head, val.dataset):
         metrics["tags"] = compute_tag_objective(val)
     return metrics

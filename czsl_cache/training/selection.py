@@ -17,7 +17,7 @@ from ..data.dataset import SPLITS, TRAIN, VAL, Dataset
 from ..directories import Folders
 from ..errors import NotCachedError, UserError, format_call, format_items, format_parameter
 from ..heads import Head
-from ..settings import Settings
+from ..settings import Settings, TrainSettings
 from .requirements import find_incompatibility, resolve_settings
 
 
@@ -42,8 +42,13 @@ def resolve_cached_settings(cached: CachedDataset, head_class: type[Head], value
     return settings
 
 
-def open_cached_dataset(recipe: Recipe, folders: Folders, device: torch.device) -> CachedDataset:
-    """Return the recipe's data set joined to its store. Raise `UserError` unless exactly one choice fits."""
+def open_cached_dataset(
+    recipe: Recipe, folders: Folders, device: torch.device, needs_labels: bool = True
+) -> CachedDataset:
+    """Return the recipe's data set joined to its store. Raise `UserError` unless exactly one choice fits.
+
+    Without `needs_labels`, a head that has no training steps also fits a data set without any label.
+    """
     head_class = recipe.load_head()
     head_class.Settings.check(recipe.settings)
     manifests = map(read_summary, list_manifest_paths(folders.cache))
@@ -52,7 +57,9 @@ def open_cached_dataset(recipe: Recipe, folders: Folders, device: torch.device) 
     errors = []
     for source in sources:
         try:
-            cached = select_store(head_class, recipe, *load_labelled_keys(source, folders), folders, device)
+            dataset, keys = load_labelled_keys(source, folders)
+            _check_labels(head_class, dataset, needs_labels)
+            cached = select_store(head_class, recipe, dataset, keys, folders, device)
             choices.setdefault(compute_labels_digest(cached) if len(sources) > 1 else "", cached)
         except UserError as error:
             errors.append(error)
@@ -64,10 +71,30 @@ def open_cached_dataset(recipe: Recipe, folders: Folders, device: torch.device) 
         options = [format_parameter("data", choice.dataset.source) for choice in choices.values()]
         raise UserError(f"Several cached data sets fit '{recipe.head}'. Choose one:{format_items(options)}")
     (cached,) = choices.values()
-    for split in (TRAIN, VAL):
-        if split not in cached.dataset.split:
-            raise UserError(f"{cached.dataset.name} has no {SPLITS[split]} images. Label more, or change their splits.")
     return cached
+
+
+def _check_labels(head_class: type[Head], dataset: Dataset, needs_labels: bool) -> None:
+    """Raise `UserError` if the head cannot be fitted to the labels and the splits of `dataset`."""
+    is_labelled = dataset.is_labelled.any()
+    if not is_labelled and (needs_labels or issubclass(head_class.Settings, TrainSettings)):
+        raise UserError(
+            f"{dataset.name} has no label to learn from or to score. Label some rows, or train with "
+            f"{format_parameter('head', 'zeroshot')}, which needs only the columns' values."
+        )
+    for split in (TRAIN, VAL) if is_labelled else ():
+        if split not in dataset.split:
+            cause = " The rows that `data next` chose do not count for val." if dataset.chosen_mask.any() else ""
+            raise UserError(f"{dataset.name} has no {SPLITS[split]} images. Label more, or change their splits.{cause}")
+    if not (dataset.has_pairs or head_class.get_spec().trains_all_columns):
+        names = " and ".join(f"'{column.name}'" for column in dataset.columns[:2])
+        cause = (
+            f"too few rows have exactly one value in both {names}" if len(dataset.columns) > 1 else "it has one column"
+        )
+        raise UserError(
+            f"{head_class.__name__} learns pairs, and {dataset.name} has none: {cause}. "
+            f"Use {format_parameter('head', 'best')}."
+        )
 
 
 def select_store(

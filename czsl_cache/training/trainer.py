@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,13 +30,14 @@ from ..artifacts.run_directory import (
     save_inputs,
 )
 from ..cache.cached_dataset import CachedDataset
-from ..data.dataset import SPLITS, TEST, TRAIN, VAL, Dataset
+from ..data.dataset import SPLITS, TEST, TRAIN, VAL
 from ..data.schema import OPEN_WORLD_LIMIT
 from ..errors import UserError, format_parameter
 from ..evaluation.scoring import compute_head_metrics, create_feature_loader
 from ..extraction.reproduction import is_import_reproducible
 from ..heads import Features, Head
 from ..heads.state import load_state
+from ..metrics.protocol import METRICS
 from ..runtime.device import get_device_name, get_dtype_name
 from ..runtime.logging import logger
 from ..settings import Settings
@@ -45,6 +46,7 @@ from ..tagging.assessment import Assessment, assess_head
 from ..tagging.model import NoveltyModel, TagModel
 from ..tagging.novelty import fit_novelty_model
 from ..tagging.outcomes import save_tag_outcomes
+from .cross_validation import run_folds
 from .epoch_log import flatten_epoch, format_epoch, open_tensorboard
 from .loop import Callback, State, find_best_epoch, fit_model, refit_model
 from .models import create_model
@@ -86,7 +88,7 @@ def train_recipe(
         recipe, cached, out = earlier
     settings = resolve_cached_settings(cached, recipe.load_head(), recipe.settings)
     seeds = recipe.seeds or [0]
-    _check_request(cached.dataset, settings, seeds, options)
+    _check_request(cached, settings, seeds, options)
     if table := recipe.load_feasibility(settings):
         table.get_scores(cached.dataset.vocabulary)  # A missing pair is reported before training.
 
@@ -105,7 +107,7 @@ def train_recipe(
     return combine_seeds(results, str(out))
 
 
-def _check_request(dataset: Dataset, settings: Settings, seeds: list[int], options: TrainOptions) -> None:
+def _check_request(cached: CachedDataset, settings: Settings, seeds: list[int], options: TrainOptions) -> None:
     if len(set(seeds)) < len(seeds) or min(seeds) < 0:
         raise UserError(f"{format_parameter('seeds')} must be distinct and not negative; got {seeds}.")
     if options.refit and settings.trains_backbone:
@@ -113,13 +115,13 @@ def _check_request(dataset: Dataset, settings: Settings, seeds: list[int], optio
             f"{format_parameter('refit')} trains from the cache. Extract with the fine-tuned run as "
             f"{format_parameter('backbone')}, then refit on those features."
         )
-    for split in (TRAIN, VAL):
-        if not len(dataset.get_rows(split)):
-            raise UserError(
-                f"No {SPLITS[split]} image of {dataset.name} has exactly one value in both "
-                f"'{dataset.obj_column.name}' and '{dataset.attr_column.name}'. "
-                "Label more images, or list another attribute column first."
-            )
+    dataset = cached.dataset
+    unlabelled_names = [dataset.columns[index].name for index in dataset.vocabulary.unlabelled_columns]
+    if unlabelled_names and not cached.store.spec.has_text_tower:
+        raise UserError(
+            f"The column '{unlabelled_names[0]}' has no label in train, so it needs a text tower, which "
+            f"{cached.store.name} lacks. Use a CLIP or SigLIP backbone, label the column, or remove it."
+        )
 
 
 def _train_run(
@@ -131,15 +133,17 @@ def _train_run(
     with lock_run_directory(directory):
         run = open_run(recipe, settings, cached, seed, directory, options.resume)
         is_tested = run.is_finished and run.result["test"] is not None
-        is_refitted = run.is_finished and (directory / REFIT_FILE).exists()
-        needs_test = options.test and len(dataset.get_rows(TEST)) > 0 and not is_tested
-        needs_refit = options.refit and not is_refitted
+        is_refitted = run.is_finished and run.is_refitted
+        needs_test = options.test and TEST in dataset.split and not is_tested
+        needs_refit = options.refit and not is_refitted and TRAIN in dataset.split
         if run.is_finished and not needs_test and not needs_refit:
             return run.result
 
         if run.is_finished:
-            cached, head, _ = restore_run(run, cached.cache_directory, cached.device)
-            trained = _TrainedHead(head, cached, TagModel.read(run).novelty, run.result["seconds"])
+            restored, head, _ = restore_run(run, cached.cache_directory, cached.device)
+            trained = _TrainedHead(
+                head, replace(restored, dataset=dataset), TagModel.read(run).novelty, run.result["seconds"]
+            )
         else:
             trained = _train_head(run, recipe, settings, cached, options)
         head = trained.head
@@ -147,10 +151,11 @@ def _train_run(
         splits = [VAL, TEST] if is_tested or needs_test else [VAL]
         load_features = create_feature_loader(cached, head)
         table = recipe.load_feasibility(settings)
-        assessment = assess_head(head, cached.dataset, splits, load_features, trained.novelty, table)
+        epoch = find_best_epoch(run.record.epochs)
+        out_of_fold = run_folds(head, cached, seed, epoch)
+        assessment = assess_head(head, cached.dataset, splits, load_features, trained.novelty, table, out_of_fold)
         _save_assessment(run, head, cached, assessment)
 
-        epoch = find_best_epoch(run.record.epochs)
         weights_path = directory / WEIGHTS_FILE
         if needs_refit:
             logger.info(f"Refitting on all {len(dataset):,} images, to epoch {epoch}")
@@ -163,7 +168,7 @@ def _train_run(
         if dataset.pair_count <= OPEN_WORLD_LIMIT:  # Prediction then encodes no prompt.
             load_pair_features(head, weights_path)
 
-        metrics = _compute_metrics(head, assessment)
+        metrics = _compute_metrics(head, assessment, splits)
         run.record.result = TrainResult(
             head=recipe.head,
             data=dataset.name,
@@ -185,7 +190,7 @@ def _train_run(
             run.record.result["leaked_images"] = dataset.leak_counts
         if not dataset.published:
             tags = {split: measurement.metrics for split, measurement in assessment.tags.items()}
-            run.record.result["tags"] = {"val": tags["val"], "test": tags.get("test")}
+            run.record.result["tags"] = {"val": tags.get("val"), "test": tags.get("test")}
         run.save()
         (directory / CHECKPOINT_FILE).unlink(missing_ok=True)
     return run.result
@@ -218,7 +223,7 @@ def _train_head(
         has_train_rows = TRAIN in dataset.split[rows]
         return model.source.load_features(rows) if has_train_rows else load_cached_features(rows)
 
-    novelty = fit_novelty_model(model.head, dataset, load_features)
+    novelty = fit_novelty_model(model.head, dataset, load_features) if VAL in dataset.split else None
     return _TrainedHead(model.head, cached, novelty, earlier_seconds)
 
 
@@ -249,7 +254,7 @@ def _save_assessment(run: Run, head: Head, cached: CachedDataset, assessment: As
     save_weights(head, run.directory / WEIGHTS_FILE, assessment.mask)
     run.save_outcomes(assessment.outcomes)
     assessment.tag_model.write(run)
-    save_tag_outcomes(run, {split: measurement.counters for split, measurement in assessment.tags.items()})
+    save_tag_outcomes(run, assessment.tags)
     run.record.score_form = head.score_form
     run.record.calibration = assessment.tag_model.pair_calibration
     run.record.device = get_device_name(cached.device)
@@ -257,8 +262,9 @@ def _save_assessment(run: Run, head: Head, cached: CachedDataset, assessment: As
     run.record.reproducible = cached.store.is_imported and is_import_reproducible(cached)
 
 
-def _compute_metrics(head: Head, assessment: Assessment) -> dict[str, WorldMetrics]:
-    metrics: dict[str, WorldMetrics] = {}
+def _compute_metrics(head: Head, assessment: Assessment, splits: list[int]) -> dict[str, WorldMetrics]:
+    """A split without pairs has every metric of the closed world undefined."""
+    metrics: dict[str, WorldMetrics] = {SPLITS[split]: {"closed": dict.fromkeys(METRICS)} for split in splits}
     for (split, world), outcomes in assessment.outcomes.items():
-        metrics.setdefault(split, {})[world] = compute_head_metrics(head, outcomes)
+        metrics[split][world] = compute_head_metrics(head, outcomes)
     return metrics

@@ -341,7 +341,7 @@ def test_errors_name_parameters_in_python_and_options_on_the_command_line(cached
     "max_size, settings, expected", [(48, {}, (32, 3e-3)), (48, {"lr": 0.01}, (128, 0.01)), (47, {}, (128, 1e-3))]
 )
 def test_small_data_defaults_apply_together(cached_cli, tiny_backbone, monkeypatch, max_size, settings, expected):
-    monkeypatch.setattr("czsl_cache.heads.base.SMALL_TRAIN_SIZE", max_size)
+    monkeypatch.setattr("czsl_cache.heads.best.Best.small_train_size", max_size)
     options = ["--backbone", tiny_backbone, *format_set_options(settings | {"epochs": 1, "max_steps": 1})]
     recorded = read_record(cached_cli.run_json("train", *options)["run"])["settings"]
     assert (recorded["bottleneck"], recorded["lr"]) == expected
@@ -363,7 +363,7 @@ def test_a_run_of_an_earlier_release_resumes_on_its_own_split_and_defaults(
         patch.setattr(
             generation, "complete_split", lambda *arguments: replace(complete_split(*arguments, 1), split_origin=None)
         )
-        patch.setattr("czsl_cache.heads.base.SMALL_TRAIN_SIZE", 0)
+        patch.setattr("czsl_cache.heads.best.Best.small_train_size", 0)
         expected = cli.run_json(*train, "--runs-dir", "other") if "--out" not in options else None
         patch.setattr(trainer, "assess_head", Mock(side_effect=KeyboardInterrupt))
         cli(*train, status=1)

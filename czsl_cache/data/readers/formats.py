@@ -56,11 +56,11 @@ def read_any_table(
     required: Sequence[str] = (),
     encoding: str | None = None,
     sheet: str | None = None,
-    all_columns: bool = True,
+    optional: Sequence[str] | None = None,
 ) -> Table:
     """Return the table whose header has the `required` columns or, without any, the most plausible header.
 
-    Unless `all_columns` is set, other columns may be omitted.
+    With `optional`, columns that are neither required nor optional may be omitted.
 
     Raises:
         MissingHeaderError: No row has the `required` columns.
@@ -68,10 +68,10 @@ def read_any_table(
     if parquet_paths := list_parquet_files(path):
         from .parquet import read_parquet_files
 
-        table = replace(read_parquet_files(parquet_paths, required, all_columns), path=path)
+        table = replace(read_parquet_files(parquet_paths, required, optional), path=path)
     elif detect_format(path) == "workbook":
         check_table_file(path)
-        table = _read_workbook(path, required, sheet, all_columns)
+        table = _read_workbook(path, required, sheet, optional)
     else:
         return read_table(path, required, encoding)
     if not table.rows:
@@ -79,13 +79,9 @@ def read_any_table(
     return table
 
 
-def _select_columns(table: Table, required: Sequence[str], all_columns: bool) -> list[int]:
-    if all_columns:
-        return list(range(len(table.header)))
-    return sorted({table.require_column(title) for title in required})
-
-
-def _read_workbook(path: Path, required: Sequence[str], sheet_name: str | None, all_columns: bool) -> Table:
+def _read_workbook(
+    path: Path, required: Sequence[str], sheet_name: str | None, optional: Sequence[str] | None
+) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -99,8 +95,8 @@ def _read_workbook(path: Path, required: Sequence[str], sheet_name: str | None, 
         raise UserError(f"{path} is damaged, encrypted or not a workbook ({error}). {SAVE_HINT}") from error
 
     sheet, header_index, header = _select_sheet(path, sheets, required)
-    table = Table(path, header, [], [], None, sheet.name if has_several else None)
-    indices = _select_columns(table, required, all_columns)
+    table = Table(path, header, [], [], None, sheet.name if has_several else None, header_index + 1)
+    indices = table.select_columns(required, optional)
     table = replace(table, header=[header[index] for index in indices])
 
     format_value = lru_cache(4096, typed=True)(format_cell)  # Repeated labels also share their memory.

@@ -145,7 +145,7 @@ def _format_init_command(table: Table, images: Path | None, encoding: str | None
         ("images", image_directory or "IMAGE_DIRECTORY"),
         ("image-column", image_title),
         ("obj-column", obj_title or "OBJECT_COLUMN"),
-        *(("attr-column", title) for title in attr_titles or ["ATTRIBUTE_COLUMN"]),
+        *(("attr-column", title) for title in attr_titles),
         ("group-column", find_unused_group_column(table, [image_title, obj_title or "", *attr_titles])),
         ("out", table.path.with_name("dataset.toml")),
     ]

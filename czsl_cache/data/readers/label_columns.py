@@ -50,9 +50,7 @@ def read_label_columns(table: Table, description: Description) -> LabelColumns:
             several_objects = sorted("; ".join(values) for values in labels.values() if len(values) > 1)
             labels = {cell: values if len(values) == 1 else () for cell, values in labels.items()}
         column = Column.from_cells(title, [labels[cell] for cell in cells])
-        if not column.values:
-            raise UserError(f"The column '{title}' of {table.path} has no label in any row that has an image.")
-        columns.append(column)
+        columns.append(column.add_values(description.get_values(title)))
 
     several_message = f"These cells of '{obj_title}' have several objects, so count as blank."
     findings = [
@@ -70,13 +68,15 @@ def _get_configured_separators(table: Table, description: Description) -> dict[s
     return separators
 
 
-def read_splits(table: Table, column: str | None) -> np.ndarray:
-    """Return each row's split. All are UNSPLIT without a `column`, or if all its cells are blank."""
+def read_splits(table: Table, column: str | None, is_labelled: np.ndarray) -> np.ndarray:
+    """Return each row's split. All are UNSPLIT without a `column`, or if all its cells are blank.
+
+    Otherwise only a row without labels may have a blank cell.
+    """
     cells = table.get_column(column) if column else [""] * len(table.rows)
-    splits = {cell: parse_split(cell) for cell in set(cells)}
-    if any(cells) and UNSPLIT in splits.values():
-        errors = [
-            f"row {line}: {cell!r}" for line, cell in zip(table.lines, cells, strict=True) if splits[cell] == UNSPLIT
-        ]
+    splits_by_cell = {cell: parse_split(cell) for cell in set(cells)}
+    splits = np.array([splits_by_cell[cell] for cell in cells], np.int8)
+    invalid_rows = np.flatnonzero(splits == UNSPLIT).tolist() if any(cells) else []
+    if errors := [f"row {table.lines[row]}: {cells[row]!r}" for row in invalid_rows if cells[row] or is_labelled[row]]:
         raise UserError(f"The column '{column}' of {table.path} must be train, val or test:{format_items(errors)}")
-    return np.array([splits[cell] for cell in cells], np.int8)
+    return splits

@@ -18,18 +18,16 @@ from ..dataset import SPLITS, TRAIN, UNSPLIT
 from .cells import EmbeddedCell, format_cell
 from .table import MAX_BYTES, MissingHeaderError, Table, parse_split
 
-_SPLIT_TITLE = "split"
+SPLIT_TITLE = "split"
 _SAMPLE_SIZE = 16
 
 
-def read_parquet_files(paths: Sequence[Path], required: Sequence[str], all_columns: bool) -> Table:
+def read_parquet_files(paths: Sequence[Path], required: Sequence[str], optional: Sequence[str] | None) -> Table:
     """Return the rows of all `paths`. If they are named after splits and have no such column, one is added."""
-    splits = [_parse_file_split(path) for path in paths]
-    has_split_names = len(set(splits)) > 1 and TRAIN in splits and UNSPLIT not in splits
     tables = []
-    for path, split in zip(paths, splits, strict=True):
+    for path, split_name in zip(paths, list_split_names(paths), strict=True):
         try:
-            tables.append(_read_file(path, required, all_columns, SPLITS[split] if has_split_names else None))
+            tables.append(_read_file(path, required, optional, split_name))
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{path} is damaged or not a Parquet file ({error}).") from error
 
@@ -40,7 +38,14 @@ def read_parquet_files(paths: Sequence[Path], required: Sequence[str], all_colum
             raise UserError(f"{table.path} has other columns than {paths[0]}. Name only the files of one data set.")
         indices = [table.header.index(title) for title in header]
         rows += table.rows if table.header == header else [[row[index] for index in indices] for row in table.rows]
-    return Table(paths[0], header, list(range(1, len(rows) + 1)), rows, None)
+    return Table(paths[0], header, list(range(1, len(rows) + 1)), rows, None, is_parquet=True)
+
+
+def list_split_names(paths: Sequence[Path]) -> list[str | None]:
+    """Return the split that each file is named after, or None for all unless their names give the splits."""
+    splits = [_parse_file_split(path) for path in paths]
+    has_split_names = len(set(splits)) > 1 and TRAIN in splits and UNSPLIT not in splits
+    return [SPLITS[split] if has_split_names else None for split in splits]
 
 
 def _parse_file_split(path: Path) -> int:
@@ -49,18 +54,18 @@ def _parse_file_split(path: Path) -> int:
     return next((split for split in splits if split != UNSPLIT), UNSPLIT)
 
 
-def _read_file(path: Path, required: Sequence[str], all_columns: bool, split_name: str | None) -> Table:
+def _read_file(path: Path, required: Sequence[str], optional: Sequence[str] | None, split_name: str | None) -> Table:
     with path.open("rb") as stream:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         table = Table(path, list(file.schema_arrow.names), [], [], None)
         stored_count = len(table.header)
         if split_name and not table.has_columns(["set"]):
-            table.header.append(_SPLIT_TITLE)
+            table.header.append(SPLIT_TITLE)
         if not table.has_columns(required):
             raise MissingHeaderError(f"{path} does not have the columns {', '.join(required)}.")
 
         required_indices = set(map(table.require_column, required))
-        indices = range(len(table.header)) if all_columns else sorted(required_indices)
+        indices = table.select_columns(required, optional)
         columns = []
         for index in indices:
             if index < stored_count:
@@ -136,13 +141,13 @@ def _read_text_column(file: pyarrow.parquet.ParquetFile, field: pa.Field) -> lis
         values = values.cast(pa.string()).cast(pa.float64())
 
     cells = values.to_pylist()
-    class_names = _find_class_names(file, field.name)
+    class_names = find_class_names(file, field.name)
     if class_names and pa.types.is_integer(item_type):
         cells = [_get_class_name(cell, class_names) for cell in cells]
     return list(map(format_cell, cells))
 
 
-def _find_class_names(file: pyarrow.parquet.ParquetFile, name: str) -> list[str]:
+def find_class_names(file: pyarrow.parquet.ParquetFile, name: str) -> list[str]:
     """Return the names of a `ClassLabel` column or of a list of them, or none for any other column."""
     with suppress(KeyError, TypeError, IndexError, ValueError):
         feature = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"][name]

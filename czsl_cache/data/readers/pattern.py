@@ -6,13 +6,22 @@ from functools import cache
 from pathlib import Path
 
 from ...errors import UserError
-from .table import Table
+from ..dataset import TRAIN
+from .table import Table, parse_split
 
 _FIELD = re.compile(r"\{([^{}/]+)\}")
 IMAGE_FIELD = "image"
 OBJ_FIELD = "obj"
 SET_FIELD = "set"
 GROUP_FIELD = "group"
+CLASS_PATTERN = "{set}/{obj}"
+"""That of a tree such as `train/CLASS/…` and `test/CLASS/…`."""
+
+
+def is_class_tree(directory: Path) -> bool:
+    """Return whether `directory` has a training split with subdirectories, and so fits `CLASS_PATTERN`."""
+    train_directories = [path for path in directory.iterdir() if path.is_dir() and parse_split(path.name) == TRAIN]
+    return any(child.is_dir() for path in train_directories for child in path.iterdir())
 
 
 def get_attr_fields(pattern: str) -> list[str]:
@@ -21,12 +30,17 @@ def get_attr_fields(pattern: str) -> list[str]:
     attr_fields = [field for field in fields if field not in (OBJ_FIELD, SET_FIELD, GROUP_FIELD)]
     is_separated = "}{" not in pattern and not set("{}") & set(_FIELD.sub("", pattern))
     are_distinct = IMAGE_FIELD not in fields and len(set(fields)) == len(fields)
-    if not (OBJ_FIELD in fields and attr_fields and is_separated and are_distinct):
+    if not (OBJ_FIELD in fields and is_separated and are_distinct):
         raise UserError(
-            f"The pattern {pattern!r} must have {{obj}} and {{attr}} once each, with text between them, as in "
-            "'{obj}/{attr}' or '{set}/{attr}_{obj}'. It describes directories, not file names."
+            f"The pattern {pattern!r} must have {{obj}}, and each field once, with text between them, as in "
+            "'{obj}/{attr}' or '{set}/{obj}'. It describes directories, not file names."
         )
     return sorted(attr_fields, key=lambda field: field != "attr")
+
+
+def create_image_table(root: Path, files: Sequence[str]) -> Table:
+    """Return a row without labels for each of `files`."""
+    return Table(root, [IMAGE_FIELD], list(range(1, len(files) + 1)), [[file] for file in files], None)
 
 
 def read_pattern_table(root: Path, files: Sequence[str], pattern: str) -> Table:

@@ -53,14 +53,13 @@ def expand_image_cells(table: Table, description: Description) -> tuple[Table, D
     return table.with_column(description.column_names[0], [id_ for ids in row_ids for id_ in ids]), description
 
 
-def share_product_labels(table: Table, description: Description) -> Table:
-    """Return `table` with a label on a group's first row also on its other rows, if that is the table's convention.
+def find_first_row_groups(table: Table, description: Description) -> list[list[int]]:
+    """Return the rows of each group that has several, if the table's convention is to label only the first; else none.
 
-    It is if nearly every object is on the first row of its group. A column in which a later row of the group has
-    another label, as a variant's colour does, is left as it is for that group.
+    It is if nearly every object is on the first row of its group.
     """
     if not description.group_column:
-        return table
+        return []
     rows_by_group: dict[str, list[int]] = {}
     for row, group in enumerate(read_groups(table, table.get_title(description.group_column))):
         if group:
@@ -70,7 +69,18 @@ def share_product_labels(table: Table, description: Description) -> Table:
     objs = table.get_column(description.label_names[0])
     first_count = sum(bool(objs[rows[0]]) for rows in groups)
     later_count = sum(bool(objs[row]) for rows in groups for row in rows[1:])
-    if not first_count or later_count > _MAX_LATER_LABEL_SHARE * (first_count + later_count):
+    is_convention = first_count and later_count <= _MAX_LATER_LABEL_SHARE * (first_count + later_count)
+    return groups if is_convention else []
+
+
+def share_product_labels(table: Table, description: Description) -> Table:
+    """Return `table` with a label on a group's first row also on its other rows, if that is the table's convention.
+
+    A column in which a later row of the group has another label, as a variant's colour does, is left as it is for that
+    group.
+    """
+    groups = find_first_row_groups(table, description)
+    if not groups:
         return table
 
     new_rows = [list(row) for row in table.rows]

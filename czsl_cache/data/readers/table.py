@@ -13,7 +13,7 @@ from functools import cache
 from itertools import filterfalse, islice
 from pathlib import Path
 from statistics import median_high
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...errors import UserError, create_unknown_name_error, format_items, format_parameter
 from ...storage.atomic import format_size
@@ -61,6 +61,11 @@ class _StrayQuoteError(UserError):
     """Quotes join several rows, or are never closed."""
 
 
+class Dialect(NamedTuple):
+    delimiter: str = ","
+    has_quoting: bool = True
+
+
 @dataclass(frozen=True)
 class Table:
     path: Path
@@ -72,13 +77,18 @@ class Table:
     """The name of the encoding in which a text file was decoded."""
     sheet: str | None = None
     """The name of the sheet, if the workbook has several."""
+    header_line: int = 0
+    """The line on which the header ends."""
+    dialect: Dialect = Dialect()  # noqa: RUF009
+    is_parquet: bool = False
+    """If so, `path` may be a directory or a pattern of several files."""
 
     def find_column(self, name: str) -> int | None:
         """Return the index of the column with the preferred spelling of `name`, or None."""
         if name not in _SPELLINGS and self.header.count(name) == 1:
             return self.header.index(name)
         keys = [normalize_title(title) for title in self.header]
-        for spelling in _SPELLINGS.get(name, (normalize_title(name) or name,)):
+        for spelling in _SPELLINGS.get(name, (get_title_key(name),)):
             if keys.count(spelling) > 1:
                 raise UserError(f"{self.path} has two columns named '{spelling}'. Rename or remove one.")
             if spelling in keys:
@@ -87,6 +97,13 @@ class Table:
 
     def has_columns(self, names: Iterable[str]) -> bool:
         return all(self.find_column(name) is not None for name in names)
+
+    def select_columns(self, required: Sequence[str], optional: Sequence[str] | None) -> list[int]:
+        """Return the sorted indices of these columns or, if `optional` is None, of all."""
+        if optional is None:
+            return list(range(len(self.header)))
+        present = [name for name in optional if self.has_columns([name])]
+        return sorted(set(map(self.require_column, [*required, *present])))
 
     def get_title(self, name: str) -> str:
         return self.header[self.require_column(name)]
@@ -119,6 +136,11 @@ def normalize_title(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold())
 
 
+def get_title_key(title: str) -> str:
+    """Return the key that all spellings of a column's title share."""
+    return normalize_title(title) or title
+
+
 def read_text(path: Path) -> str:
     decoded = _decode_file(path)
     if decoded.alternatives:
@@ -147,12 +169,16 @@ def _decompress(path: Path, content: bytes) -> bytes:
     return content
 
 
-def _decode_file(path: Path, encoding: str | None = None) -> DecodedText:
-    """Return the text of a file, which may be compressed, in its given or detected encoding."""
+def read_content(path: Path) -> bytes:
+    """Return the bytes of a table's file, decompressed if it is a gzip file."""
     check_table_file(path)
     content = path.read_bytes()
-    if content.startswith(_GZIP_SIGNATURE):
-        content = _decompress(path, content)
+    return _decompress(path, content) if content.startswith(_GZIP_SIGNATURE) else content
+
+
+def _decode_file(path: Path, encoding: str | None = None) -> DecodedText:
+    """Return the text of a file, which may be compressed, in its given or detected encoding."""
+    content = read_content(path)
     try:
         decoded = DecodedText(content.decode(encoding), encoding) if encoding else decode_text(content)
     except UnicodeDecodeError as error:
@@ -233,6 +259,7 @@ def _parse_table(
     reader = _create_reader(text, delimiter, has_quoting)
     table = _find_header(path, _iterate_rows(reader, text), required, decoded.encoding)
     if table is not None:
+        table = replace(table, header_line=reader.line_num, dialect=Dialect(delimiter, has_quoting))
         try:
             _append_rows(table, reader, text, required)
         except csv.Error as error:

@@ -19,6 +19,14 @@ def may_have_variants(image_name: str) -> bool:
     return normalize_title(image_name) in map(normalize_title, (_SHOPIFY_IMAGE, _WOOCOMMERCE_IMAGE))
 
 
+def is_shopify_export(table: Table, image_name: str) -> bool:
+    return normalize_title(image_name) == normalize_title(_SHOPIFY_IMAGE) and table.has_columns(["Handle"])
+
+
+def is_option_title(title: str) -> bool:
+    return bool(_OPTION_VALUE.fullmatch(normalize_title(title)))
+
+
 def join_variations(table: Table, description: Description) -> tuple[Table, Description]:
     """Return `table` with each WooCommerce variation in its parent's group, and with its labels where it has none.
 
@@ -58,8 +66,7 @@ def attach_variant_options(table: Table, image_name: str) -> Table:
     A row has a product's n-th variant and its n-th photo, which are unrelated. Where an option varies within a
     product, a photo gets the value of the variants that name it in `Variant Image`, if they agree, and otherwise none.
     """
-    is_export = table.has_columns(["Handle", _SHOPIFY_IMAGE, _SHOPIFY_VARIANT_IMAGE])
-    if not is_export or normalize_title(image_name) != normalize_title(_SHOPIFY_IMAGE):
+    if not is_shopify_export(table, image_name) or not table.has_columns([_SHOPIFY_VARIANT_IMAGE]):
         return table
     handles = table.get_column("Handle")
     photos, variant_photos = (
@@ -67,7 +74,7 @@ def attach_variant_options(table: Table, image_name: str) -> Table:
         for name in (_SHOPIFY_IMAGE, _SHOPIFY_VARIANT_IMAGE)
     )
     for title in table.header:
-        if not _OPTION_VALUE.fullmatch(normalize_title(title)):
+        if not is_option_title(title):
             continue
         cells = table.get_column(title)
         value_counts = Counter(handle for handle, cell in set(zip(handles, cells, strict=True)) if cell)

@@ -21,21 +21,32 @@ _PRIORITY_OFFSETS = {VAL: 0.0, TEST: 0.5}
 
 def get_missing_splits(dataset: Dataset) -> tuple[int, ...]:
     """Return the splits that `complete_split` would create."""
-    if (dataset.split == UNSPLIT).all():
+    if len(dataset) and (dataset.split == UNSPLIT).all():
         return VAL, TEST
     return (VAL,) if TRAIN in dataset.split and VAL not in dataset.split else ()
 
 
 def complete_split(dataset: Dataset, group_ids: np.ndarray, seed: int = 0, share: float = DEFAULT_SHARE) -> Dataset:
-    """Split a data set that has no splits, or take a missing val split from train. Others are returned unchanged.
+    """Split a data set that has no splits, or take a missing val split from train. Others keep their splits.
+
+    If train or val then has no row with a pair, the result has no pairs.
 
     Raises:
         UserError: The group column makes a split impossible.
     """
-    targets = get_missing_splits(dataset)
-    if not targets:
-        return dataset
+    if targets := get_missing_splits(dataset):
+        dataset = _generate_splits(dataset, group_ids, targets, seed, share)
+    scored_splits = [split for split in (TRAIN, VAL) if split in dataset.split]
+    if not all(len(dataset.get_rows(split)) for split in scored_splits):
+        return replace(dataset, has_pairs=False)
+    return dataset
 
+
+def _generate_splits(
+    dataset: Dataset, group_ids: np.ndarray, targets: tuple[int, ...], seed: int, share: float
+) -> Dataset:
+    if not dataset.has_pairs:
+        dataset = replace(dataset, split_policy="random")
     initial = np.full_like(dataset.split, TRAIN) if TEST in targets else dataset.split
     # Holding out a pair of the user's test split would turn its seen images into unseen ones.
     splitter = Splitter(dataset, group_ids, initial, seed, kept_pairs=np.unique(dataset.pair[initial != TRAIN]))
@@ -59,7 +70,7 @@ def complete_split(dataset: Dataset, group_ids: np.ndarray, seed: int = 0, share
 
 def make_folds(dataset: Dataset, group_ids: np.ndarray, count: int) -> list[Dataset]:
     """Return `count` splits of the train and val rows, each with another val split. Other rows are UNSPLIT."""
-    is_compositional = dataset.split_policy == "compositional"
+    is_compositional = dataset.split_policy == "compositional" and dataset.has_pairs
     initial = np.where(np.isin(dataset.split, (TRAIN, VAL)), TRAIN, UNSPLIT).astype(np.int8)
     sample_share = FOLD_SHARE / 2 if is_compositional else FOLD_SHARE
     folds = []
@@ -90,6 +101,8 @@ def has_unseen_pairs(dataset: Dataset, splits: Iterable[int]) -> bool:
 
 def is_usable_split(dataset: Dataset, splits: Iterable[int]) -> bool:
     """Return whether each of `splits` has unseen pairs or, if the policy needs none, any image with a pair."""
+    if not dataset.has_pairs:
+        return all(split in dataset.split for split in splits)
     if dataset.split_policy == "compositional":
         return has_unseen_pairs(dataset, splits)
     return all(len(dataset.get_rows(split)) for split in splits)
@@ -116,7 +129,10 @@ def _check_group_count(dataset: Dataset, pair_count: int) -> None:
 
 
 def describe_split(dataset: Dataset) -> str:
-    parts = [f"train {len(dataset.get_all_rows(TRAIN)):,} images of {len(dataset.vocabulary.seen):,} pairs"]
+    pair_part = f" of {len(dataset.vocabulary.seen):,} pairs" if dataset.has_pairs else ""
+    parts = [f"train {len(dataset.get_all_rows(TRAIN)):,} images{pair_part}"]
+    if chosen_count := np.sum(dataset.chosen_mask & dataset.is_labelled):
+        parts[0] += f" (with the {chosen_count:,} that `data next` chose)"
     for name, split in (("val", VAL), ("test", TEST)):
         unseen = np.setdiff1d(dataset.pair[dataset.get_rows(split)], dataset.vocabulary.seen)
         image_count = len(dataset.get_all_rows(split))

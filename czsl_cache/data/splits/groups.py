@@ -27,6 +27,15 @@ def hash_texts(texts: Iterable[str], seed: int = 0) -> np.ndarray:
     return np.fromiter(digests, np.uint64)
 
 
+def assign_folds(group_ids: np.ndarray, keys: np.ndarray, fold_count: int) -> np.ndarray:
+    """Return each row's fold. A group is in one fold, which the content `keys` determine, and not the rows' order."""
+    sizes = np.bincount(group_ids)
+    hashes = np.zeros(len(sizes), np.uint64)
+    np.add.at(hashes, group_ids, hash_texts(keys.astype(str).tolist()))
+    group_ranks = np.lexsort((hashes, -sizes)).argsort()
+    return group_ranks[group_ids] % fold_count
+
+
 def hash_pairs(dataset: Dataset, pairs: np.ndarray, seed: int = 0) -> np.ndarray:
     """Hash the pairs' labels, which unlike their indices do not change with the vocabulary."""
     attrs = np.array([normalize_label(attr) for attr in dataset.attrs], object)

@@ -13,6 +13,7 @@ from ..description import Description, format_relative_path
 from ..readers.cells import detect_separators
 from ..readers.groups import EXPLICIT_GROUP_COLUMN
 from ..readers.labels_csv import has_plain_labels
+from ..readers.marks import CHOSEN_MARK, CHOSEN_TITLE
 from ..readers.table import Table, normalize_title
 from .writer import list_relative_paths, write_table_files
 
@@ -68,7 +69,12 @@ def _get_labels_csv_cells(
     }
     if groups:
         cells[EXPLICIT_GROUP_COLUMN] = groups
-    return cells
+    return cells | _get_chosen_cells(dataset)
+
+
+def _get_chosen_cells(dataset: Dataset) -> dict[str, list[str]]:
+    marks = [CHOSEN_MARK if is_chosen else "" for is_chosen in dataset.chosen_mask]
+    return {CHOSEN_TITLE: marks} if any(marks) else {}
 
 
 def _get_described_cells(
@@ -106,6 +112,7 @@ def _get_described_cells(
         group_column=group_title,
         set_column=set_title,
         split="compositional" if dataset.split_origin == "compositional" else "random",
+        values={column.name: column.values for column in dataset.columns if not column.count_values().all()},
         separators=separators,
     )
-    return cells, description
+    return cells | _get_chosen_cells(dataset), description

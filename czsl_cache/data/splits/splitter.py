@@ -80,8 +80,9 @@ class Splitter:
         self._pair_rows = _RowIndex(get_contained_pairs(dataset))
 
         is_train = split == TRAIN
-        self.train_count = int(is_train.sum())
-        """The number of training rows before any is moved."""
+        self._is_chosen = dataset.chosen_mask
+        self.train_count = int(np.sum(is_train & ~self._is_chosen))
+        """The number of training rows before any is moved, without the chosen rows, which stay with their groups."""
         self._budgets = [_Budget(_number_values(dataset), is_train, MIN_TRAIN_SHARE)]
         if len(kept_pairs):
             self._budgets.append(self._create_pair_budget(kept_pairs))
@@ -148,9 +149,9 @@ class Splitter:
         return _Budget(row_pairs[:, None], self.split == TRAIN, min_share=0)
 
     def _move_rows(self, rows: np.ndarray, target: int, budgets: list[_Budget]) -> bool:
-        """Move the training `rows` to `target` and return True, unless there are none or a budget is exceeded."""
+        """Move the training `rows` to `target` and return True, unless there are none or any must stay."""
         counts = [budget.count_labels(rows) for budget in budgets]
-        if not len(rows) or not all(map(_Budget.can_subtract, budgets, counts)):
+        if not len(rows) or self._is_chosen[rows].any() or not all(map(_Budget.can_subtract, budgets, counts)):
             return False
         for budget, label_counts in zip(budgets, counts, strict=True):
             budget.subtract_counts(label_counts)

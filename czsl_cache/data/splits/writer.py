@@ -1,7 +1,7 @@
 """Writing a copy of a label table with a generated split."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,16 +9,20 @@ import numpy as np
 import xxhash
 
 from ...errors import UserError, format_parameter
-from ...storage.outputs import OutputFile, replace_outputs
+from ...storage.outputs import OutputFile, replace_outputs, require_distinct_output
 from ...storage.tables import format_csv
 from ..dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset
-from ..description import Description, format_relative_path
+from ..described_copy import describe_copy, get_description_path, write_described_copy
+from ..description import Description
+from ..editing.copies import check_copy_path, get_table_format
+from ..editing.edits import ColumnEdit
 from ..initialization import create_description_output
 from ..loading import LoadedData, SourceTable, build_dataset, read_source_table
-from ..readers.cells import LIST_SEPARATOR
+from ..readers.cells import LIST_SEPARATOR, EmbeddedCell
 from ..readers.groups import EXPLICIT_GROUP_COLUMN, find_group_column, read_groups
 from ..readers.guessing import find_set_column
 from ..readers.table import Table
+from ..sheet import Sheet, create_column_edit
 from ..sources import DataSource, find_description
 from .generation import is_usable_split
 
@@ -28,7 +32,7 @@ def write_split_table(
 ) -> Dataset:
     """Write the table at `path` to `out` with a `set` column, and return the split data set.
 
-    Every column is kept. If `path` is a description, a description of `out` is written beside it.
+    Every row, column and id is kept. If `path` is a description, a description of `out` is written beside it.
 
     Args:
         group: The group column, `none`, or None for the source's own.
@@ -55,18 +59,14 @@ def write_split_table(
         table = _relocate_labels_csv(source_table, dataset, out, group)
         write_table_files(_with_set_column(table, dataset, "set"), None, out, overwrite)
         return replace(dataset, name=out.stem)
-    description = _describe_copy(loaded, out)
-    table = _format_described_table(loaded)
-    write_table_files(_with_set_column(table, dataset, str(description.set_column)), description, out, overwrite)
-    return replace(dataset, name=out.stem, source=str(out.with_suffix(".toml")))
+    _write_described_copy(Sheet(source, source_table, loaded), loaded, dataset, out, overwrite)
+    return replace(dataset, name=out.stem, source=str(get_description_path(out)))
 
 
 def _read_unsplit_table(source: DataSource, out: Path, group: str | None) -> SourceTable:
     """Return the table without a set column, and with the group column `group`. Also check the outputs' paths."""
     if source.preset is None:
-        if out.suffix.lower() != ".csv":
-            raise UserError(f"{format_parameter('out')} must be a .csv file; got {out}.")
-        _check_distinct(out.with_suffix(".toml"), source.path)
+        require_distinct_output(get_description_path(out), [source.path])
     if group and source.description.pattern:
         raise UserError(f"{format_parameter('group')} is for a table. Put {{group}} in the `pattern` of {source.path}.")
 
@@ -76,7 +76,9 @@ def _read_unsplit_table(source: DataSource, out: Path, group: str | None) -> Sou
     # The table is read without the replaced columns, which it may no longer have.
     partial_description = source.description.with_values(**dict.fromkeys(replaced_columns))
     source_table = read_source_table(replace(source, description=partial_description), all_columns=True)
-    _check_distinct(out, source_table.table.path)
+    require_distinct_output(out, [source_table.table.path])
+    if source.preset is None and out.suffix.lower() != ".csv":
+        check_copy_path(source_table.table, out)
     return source_table._replace(description=source_table.description.with_values(**replaced_columns))
 
 
@@ -93,41 +95,45 @@ def _relocate_labels_csv(source_table: SourceTable, dataset: Dataset, out: Path,
     return table
 
 
-def _format_described_table(loaded: LoadedData) -> Table:
-    """Return the data set's rows as CSV cells, with the paths of the matched files for their ids."""
-    source_table = loaded.source_table
-    table = source_table.table.select_rows(loaded.table_rows.tolist())
-    table = replace(table, rows=[[cell.replace(LIST_SEPARATOR, ";") for cell in row] for row in table.rows])
-    return table.with_column(source_table.description.column_names[0], loaded.dataset.images.tolist())
+def _write_described_copy(sheet: Sheet, loaded: LoadedData, dataset: Dataset, out: Path, overwrite: bool) -> None:
+    """Write the table with the split of `dataset`, and its description. A row without an image gets train."""
+    table = sheet.table
+    new_set_title = "czsl split" if table.has_columns(["set"]) else "set"
+    set_title = find_set_column(table) or new_set_title
+    splits = dict.fromkeys(table.lines, SPLITS[TRAIN])
+    lines, rows = sheet.list_line_rows()
+    for line, split in zip(lines.tolist(), dataset.split[rows].tolist(), strict=True):
+        if split > TRAIN:
+            splits[line] = SPLITS[split]
+
+    edits = [create_column_edit(table, set_title, splits)]
+    description = describe_copy(sheet, out).with_values(set_column=set_title)
+    if out.suffix.lower() == ".csv" and get_table_format(table) != "csv":
+        description = description.with_values(sheet=None, encoding=None, separators=_add_list_separators(loaded))
+        edits += _list_text_edits(sheet)
+    write_described_copy(table, edits, description, out, "a split", overwrite)
 
 
-def _describe_copy(loaded: LoadedData, out: Path) -> Description:
-    table, original, _ = loaded.source_table
-    dataset = loaded.dataset
-    separators = dict(original.separators)
+def _list_text_edits(sheet: Sheet) -> Iterator[ColumnEdit]:
+    """Yield the cells that CSV cannot hold as they are: lists, and images, which are replaced by their names."""
+    table = sheet.table
+    for index, title in enumerate(table.header):
+        cells = {line: row[index] for line, row in zip(table.lines, table.rows, strict=True)}
+        lists = {line: cell.replace(LIST_SEPARATOR, ";") for line, cell in cells.items() if LIST_SEPARATOR in cell}
+        yield ColumnEdit(title, index, False, lists)
+    image_name = sheet.description.column_names[0]
+    if isinstance(table.get_column(image_name)[0], EmbeddedCell):
+        yield create_column_edit(table, image_name, dict(zip(sheet.lines, sheet.dataset.images, strict=True)))
+
+
+def _add_list_separators(loaded: LoadedData) -> dict[str, list[str] | str]:
+    table, description, _ = loaded.source_table
+    separators = dict(description.separators)
     for title, column_separators in loaded.separators.items():
         has_lists = any(LIST_SEPARATOR in cell for cell in table.get_column(title))
-        needs_semicolon = has_lists and ";" not in column_separators
-        if needs_semicolon:
+        if has_lists and ";" not in column_separators:
             separators[title] = [*column_separators, ";"]
-    new_set_title = "czsl split" if table.has_columns(["set"]) else "set"
-    return Description(
-        table=out.name,
-        images=format_relative_path(dataset.roots[0], out.with_suffix(".toml")),
-        image_column=table.get_title(original.column_names[0]),
-        obj_column=dataset.obj_column.name,
-        attr_columns=[column.name for column in dataset.columns[1:]],
-        group_column=dataset.group_column,
-        set_column=find_set_column(table) or new_set_title,
-        split=original.split,
-        blank_values=original.blank_values,
-        separators=separators,
-    )
-
-
-def _check_distinct(out: Path, path: Path) -> None:
-    if out.exists() and out.samefile(path):
-        raise UserError(f"{format_parameter('out')} would overwrite {path}. Choose another name.")
+    return separators
 
 
 def _with_set_column(table: Table, dataset: Dataset, set_title: str) -> Table:

@@ -79,6 +79,8 @@ def _iterate_finite_curves(
 
 
 def _compute_seen_unseen_curve(scored: ScoredSplit) -> np.ndarray:
+    if scored.pair_outcomes is None:
+        return np.zeros((2, 0))
     _, seen, unseen = Margins.from_outcomes(scored.outcomes).compute_curve()
     return 100 * np.stack([unseen, seen])
 

@@ -10,15 +10,14 @@ from ...data.builtin import DIRECTORY_NAMES, get_dataset_directory
 from ...data.dataset import SPLITS
 from ...data.schema import LabelSchema
 from ...directories import Folders
-from ...display.results import has_compositional_split
 from ...images.reader import ImageReader
 from ...images.thumbnails import encode_thumbnail
 from ...metrics.bootstrap import bootstrap_metric, compute_interval
 from ...metrics.outcomes import SEEN, UNSEEN
 from ...metrics.protocol import Margins, compute_harmonic_means, compute_metrics
 from ..sources import ScoredSplit
+from .confusions import describe_confusions
 
-MAX_MATRIX_LABELS = 20
 MAX_ERRORS = 16
 MAX_UNSEEN_PAIRS = 20
 MAX_MATCHES = 4
@@ -26,7 +25,7 @@ MAX_MATCHES = 4
 TemplateVariables = dict[str, object]
 
 
-def describe_scores(scored: ScoredSplit, split: str, folders: Folders) -> TemplateVariables:
+def describe_pairs(scored: ScoredSplit, split: str, folders: Folders) -> TemplateVariables:
     """Return the metrics, and the top predictions at the bias with the best harmonic mean."""
     schema = scored.schema
     run = scored.run
@@ -57,13 +56,8 @@ def describe_scores(scored: ScoredSplit, split: str, folders: Folders) -> Templa
         rows = rows[np.argsort(top_scores[rows, SEEN] - top_scores[rows, UNSEEN], kind="stable")[:MAX_MATCHES]]
         matches.append((format_pair(pair), [describe_image(row, pair) for row in rows]))
     metrics = compute_metrics(outcomes, schema.encoding)
-    split_policy = run.result.get("split_policy") if run else None
-    tags = run.result.get("tags", {}).get(split) if run else None
     return {
-        "name": str(scored.path),
-        "run": run,
         "metrics": metrics,
-        "is_compositional": has_compositional_split(split_policy, metrics["auc"], tags),
         "interval": compute_interval(margins.compute_auc(), bootstrap_metric([[margins]], np.arange(len(truth)), 500)),
         "bias": bias,
         "pairs": [
@@ -77,23 +71,12 @@ def describe_scores(scored: ScoredSplit, split: str, folders: Folders) -> Templa
 
 
 def _compute_confusions(schema: LabelSchema, truth: np.ndarray, predicted: np.ndarray) -> Iterator[TemplateVariables]:
-    """Yield a confusion matrix of the attributes and one of the objects, over the labels with the most errors."""
+    """Yield a confusion matrix of the attributes and one of the objects."""
     decode = schema.encoding.decode
     label_names = (schema.attrs, schema.objs)
     columns = zip(("Attribute", "Object"), label_names, decode(truth), decode(predicted), strict=True)
     for title, names, targets, predictions in columns:
-        counts = Counter(zip(targets.tolist(), predictions.tolist(), strict=True))
-        totals = np.bincount(targets, minlength=len(names))
-        is_error = targets != predictions
-        error_counts = np.bincount(np.append(targets[is_error], predictions[is_error]).clip(0), minlength=len(names))
-        labels = np.sort(np.argsort(-error_counts, kind="stable")[:MAX_MATRIX_LABELS]).tolist()
-        rows = [
-            (names[row], [(counts[row, column], counts[row, column] / totals[row], row == column) for column in labels])
-            for row in labels
-            if totals[row]
-        ]
-        header = [names[label] for label in labels]
-        yield {"title": title, "header": header, "rows": rows, "is_truncated": len(names) > len(labels)}
+        yield describe_confusions(title, names, Counter(zip(targets.tolist(), predictions.tolist(), strict=True)))
 
 
 def _create_thumbnail_loader(run: Run, split: str, folders: Folders) -> Callable[[int], TemplateVariables]:

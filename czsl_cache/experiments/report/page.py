@@ -11,11 +11,11 @@ from ...storage.documents import read_json
 from ...storage.paths import slugify
 from ..grouping import compute_source_id, group_members
 from ..naming import name_groups
-from ..sources import ScoredSplit, load_sources
+from ..sources import ScoredSplit, is_catalogue_run, load_sources
 from ..tables import find_differing_settings
 from .charts import Chart, format_points, get_colour, render_chart, render_inline_svg
 from .curves import NamedSeeds, build_curve_charts
-from .details import describe_scores
+from .details import describe_pairs
 from .effects import compute_effect_sizes, find_inactive_settings
 from .tags import build_precision_chart, describe_tags, load_reported_outcomes
 
@@ -47,14 +47,21 @@ class Report:
     def render_page(self, folders: Folders) -> str:
         split = self._sources.split
         details = []
+        column_names: dict[str, None] = {}
         for index, (name, seeds) in enumerate(self._groups):
             for scored in seeds:
-                tags = describe_tags(scored.run, split) if scored.run else None
-                style = {"title": name, "colour": get_colour(index), "tags": tags}
-                details.append(describe_scores(scored, split, folders) | style)
+                run = scored.run
+                tags = describe_tags(run, split) if run else None
+                is_catalogue = bool(run and tags and is_catalogue_run(run))
+                if run and is_catalogue:
+                    column_names |= dict.fromkeys(column.name for column in run.labels.dataset.columns)
+                pairs = describe_pairs(scored, split, folders) if scored.pair_outcomes else {"metrics": None}
+                style = {"name": str(scored.path), "title": name, "colour": get_colour(index)}
+                details.append(pairs | style | {"run": run, "tags": tags, "is_catalogue": is_catalogue})
         return render_page(
             Path(__file__).with_name("page.html"),
             runs=details,
+            column_names=column_names,
             split=split,
             world=self._sources.world,
             topk=self._sources.topk,

@@ -9,6 +9,7 @@ from ...display.results import format_tags
 from ...tagging.metrics import compute_percentage
 from ...tagging.outcomes import ColumnOutcomes, load_tag_outcomes
 from .charts import Chart, Series
+from .confusions import describe_confusions
 from .details import TemplateVariables
 
 MIN_COVERAGE = 2
@@ -40,7 +41,7 @@ def load_reported_outcomes(run: Run, split: str) -> Sequence[ColumnOutcomes]:
 def build_precision_chart(run: Run, outcomes: Sequence[ColumnOutcomes]) -> Chart | None:
     """Return None if the result of `load_reported_outcomes` has no point."""
     series = []
-    for index, (column, (curve, _)) in enumerate(zip(run.labels.dataset.columns, outcomes, strict=False)):
+    for index, (column, (curve, *_)) in enumerate(zip(run.labels.dataset.columns, outcomes, strict=False)):
         coverages, precisions = _sample_curve(curve).tolist()
         series.append(Series(column.name, index, coverages, precisions, run.record.seed))
     chart = Chart("precision-coverage", "Precision against coverage", "coverage (%)", "precision (%)", series)
@@ -52,9 +53,25 @@ def describe_tags(run: Run, split: str) -> TemplateVariables | None:
     outcomes = load_reported_outcomes(run, split)
     if not outcomes:
         return None
-    columns = zip(run.labels.dataset.columns, outcomes, strict=False)
+    columns = list(zip(run.labels.dataset.columns, outcomes, strict=False))
+    metrics = run.result["tags"].get(split)
     return {
-        "summary": format_tags({split: run.result["tags"].get(split)}),
+        "summary": format_tags({split: metrics}),
+        "columns": metrics["columns"] if metrics else {},
         "chart": build_precision_chart(run, outcomes),
-        "tables": [(column.name, _tabulate_values(column.values, counts)) for column, (_, counts) in columns],
+        "tables": [(column.name, _tabulate_values(column.values, stored.value_counts)) for column, stored in columns],
+        "confusions": [
+            describe_confusions(column.name, column.values, counts)
+            for column, stored in columns
+            if (counts := _count_confusions(stored))
+        ],
     }
+
+
+def _count_confusions(outcomes: ColumnOutcomes) -> dict[tuple[int, int], int]:
+    """Return the number of each (label, tag); none if the run stores no errors, or the column has no labels."""
+    if outcomes.confusions is None:
+        return {}
+    hit_counts = outcomes.value_counts[0].tolist()
+    counts = {(value, value): count for value, count in enumerate(hit_counts) if count}
+    return counts | {(label, tag): count for label, tag, count in outcomes.confusions.tolist()}
