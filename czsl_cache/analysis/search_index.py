@@ -1,6 +1,7 @@
 """What a search with a run reads for every image of a data set."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +58,7 @@ def _create_column_scorer(run: Run, model: FinalModel) -> tuple[Callable[[Featur
     return lambda features: tagger(features).columns, get_block_size(len(candidates))
 
 
-def _compute_rows(run: Run, cached: CachedDataset, rows: np.ndarray, trust_code: bool) -> Tensors:
+def _compute_rows(run: Run, cached: CachedDataset, trust_code: bool, rows: np.ndarray) -> Tensors:
     model = load_cached_model(run, cached, trust_code)
     head = model.head
     cached.require_features(head.features(head.settings), rows)
@@ -74,6 +75,4 @@ def _compute_rows(run: Run, cached: CachedDataset, rows: np.ndarray, trust_code:
 
 def load_search_index(run: Run, cached: CachedDataset, trust_code: bool) -> SearchIndex:
     """Return the index of the rows of `cached`. The run's head is loaded only if the memo lacks some of them."""
-    return SearchIndex(
-        **load_run_rows(run, cached, "search-", lambda rows: _compute_rows(run, cached, rows, trust_code))
-    )
+    return SearchIndex(**load_run_rows(run, cached, "search-", partial(_compute_rows, run, cached, trust_code)))

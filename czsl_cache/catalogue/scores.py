@@ -1,6 +1,7 @@
 """A run's probabilities for the rows of a table, from the cached features."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -96,7 +97,7 @@ def _match_columns(sheet: Sheet, model: TagModel) -> dict[int, int]:
     return dict(sorted(matches.items()))
 
 
-def _compute_rows(run: Run, model: TagModel, cached: CachedDataset, rows: np.ndarray, trust_code: bool) -> Tensors:
+def _compute_rows(run: Run, model: TagModel, cached: CachedDataset, trust_code: bool, rows: np.ndarray) -> Tensors:
     final_model = load_cached_model(run, cached, trust_code)
     head = final_model.head
     cached.require_features(head.features(head.settings), rows)
@@ -122,7 +123,7 @@ def score_sheet(
     dataset, keys, rows = select_readable_rows(sheet.dataset, cache_directory)
     store = open_run_store(run, dataset, cache_directory, trust_code)
     cached = join_run_features(dataset, keys, store, device)
-    tensors = load_run_rows(run, cached, "tags-", lambda rows: _compute_rows(run, model, cached, rows, trust_code))
+    tensors = load_run_rows(run, cached, "tags-", partial(_compute_rows, run, model, cached, trust_code))
 
     parts = tensors["log_probabilities"].split([len(column.values) for column in model.columns], 1)
     columns = [

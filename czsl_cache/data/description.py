@@ -60,11 +60,14 @@ class Description(ValidatedModel):
             raise UserError(f"{path} is not a valid description of a data set. {error}") from error
         required = [description.table, description.image_column, description.obj_column]
         others = [description.attr_columns, description.group_column, description.set_column]
-        is_valid = (all(required) and not description.pattern) or not any(required + others)
+        if description.table:
+            is_valid = all(required) and not description.pattern
+        else:
+            is_valid = bool(description.pattern or description.values) and not any(required + others)
         if not is_valid:
             raise UserError(
-                f"{path} must have either `table`, `image_column` and `obj_column`, or `pattern` and no columns. "
-                "`czsl data init` writes such a file."
+                f"{path} must have either `table`, `image_column` and `obj_column`, or no columns and `pattern` or "
+                "`values`. `czsl data init` writes such a file."
             )
         description._refuse_misplaced_keys(path)
         return description.with_listed_columns() if description.table else description

@@ -8,6 +8,7 @@ import torch
 from ..cache.cached_dataset import CachedDataset
 from ..cache.signatures import find_group_ids
 from ..data.dataset import TRAIN, UNSPLIT, VAL, Dataset
+from ..data.splits.generation import has_unseen_pairs
 from ..data.splits.groups import assign_folds
 from ..evaluation.scoring import MAX_BLOCK_SIZE, ScoringPass, create_feature_loader, split_rows
 from ..heads import Features, Head
@@ -27,9 +28,10 @@ def _needs_folds(head: Head, dataset: Dataset) -> bool:
     has_own_weights = isinstance(settings, TrainSettings) and (settings.trains_backbone or bool(settings.start_from))
     val_count = len(dataset.get_all_rows(VAL))
     is_small = 0 < val_count <= MAX_VAL_COUNT and len(dataset.get_all_rows(TRAIN)) <= MAX_TRAIN_COUNT
-    # Folds hold out no pair, so they do not resemble a compositional val.
-    is_catalogue = dataset.split_policy == "random" and head.get_spec().trains_all_columns
-    return is_small and is_catalogue and not has_own_weights
+    # Folds hold out no pair, so they do not resemble a val that does.
+    holds_out_pairs = dataset.split_origin != "random" and has_unseen_pairs(dataset, [VAL])
+    is_catalogue = dataset.split_policy == "random" and not holds_out_pairs
+    return is_small and is_catalogue and head.get_spec().trains_all_columns and not has_own_weights
 
 
 def _create_folds(cached: CachedDataset) -> list[Dataset]:

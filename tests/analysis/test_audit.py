@@ -9,10 +9,11 @@ from helpers import read_rows, write_rows
 from PIL import Image
 
 import czsl_cache
-from czsl_cache.analysis.audit import assign_folds, score_cells
+from czsl_cache.analysis.audit import audit_columns, score_cells
 from czsl_cache.analysis.probes import MAX_RANK, compute_probe_scores
 from czsl_cache.data.columns import Column
 from czsl_cache.data.schema import UNKNOWN
+from czsl_cache.data.splits.groups import assign_folds
 
 ROW_COUNT = 600
 SWAPPED_TYPES = range(0, 600, 50)
@@ -70,7 +71,7 @@ def edited_labels(dataset_copy):
 def test_injected_errors_rank_first_with_their_true_labels(cli, catalogue):
     output = cli("audit", "--data", "dataset.toml", "--min-score", 0, "--json")
     suspects = json.loads(output.out)
-    assert list(suspects[0]) == ["image", "column", "label", "suggestion", "score"]
+    assert list(suspects[0]) == ["image", "column", "label", "suggestion", "score", "row", "id"]
     scores = [suspect["score"] for suspect in suspects]
     assert scores == sorted(scores, reverse=True) and 1 >= scores[0] > 0.9
     for column, rows in {"Type": SWAPPED_TYPES, "Details": [*SWAPPED_DETAILS, *OMITTED_DETAILS]}.items():
@@ -114,7 +115,7 @@ def test_an_edited_output_is_replaced_only_with_overwrite(cached_cli, dataset_di
 @pytest.mark.parametrize(
     "options, message",
     [
-        (["--out", "audit.txt"], ".csv or .html"),
+        (["--out", "audit.txt"], ".csv, .xlsx or .html"),
         (["--backbone", "{resnet}", "--column", "atr"], "Did you mean 'attr'"),
         (["--backbone", "clip-vit-b16"], "czsl extract"),
     ],
@@ -127,11 +128,11 @@ def test_invalid_audit_options_are_refused(cached_cli, dataset_directory, tiny_r
 def test_folds_keep_units_together_and_ignore_the_row_order():
     keys = np.char.mod("%032x", np.arange(100)).astype("S32")
     units = np.arange(100) // 4
-    folds = assign_folds(units, keys)
+    folds = assign_folds(units, keys, 5)
     assert (folds.reshape(-1, 4) == folds[::4, None]).all() and np.bincount(folds).tolist() == [20] * 5
-    assert assign_folds(units, keys[::-1]).tolist() == folds[::-1].tolist()
+    assert assign_folds(units, keys[::-1], 5).tolist() == folds[::-1].tolist()
     with pytest.raises(czsl_cache.UserError, match="at least two images"):
-        assign_folds(np.zeros(100, int), keys)
+        audit_columns(None, [], np.zeros(100, int), [], 0)
 
 
 def test_a_group_cannot_confirm_its_own_wrong_label(cli, catalogue):

@@ -55,6 +55,14 @@ COMMAND_LINES = {
         "search run 'something unheard of' --data {catalogue} --top 3",
         "search run {data}/images/000.png --data {catalogue} --top 3",
     ],
+    "filling": [
+        "train --data {catalogue}/unsplit.toml --backbone {clip} {best} --out run",
+        "fill run --data {catalogue}/unsplit.toml --out filled.csv",
+        "data next run --data {catalogue}/unsplit.toml --count 1",
+        "data apply {labels} --data {catalogue} --out labelled.csv",
+        "search red --data {data} --backbone {clip} --top 3",
+        "search {data}/images/000.png --data {data} --backbone {clip} --top 1",
+    ],
     "experiments": [
         "train --head csp --data {data} --backbone {clip} {csp} --seeds 0,1 --no-test --out first",
         "train --head csp --data {data} --backbone {clip} {csp} --seeds 0,1 --resume --out first",
@@ -84,7 +92,7 @@ COMMAND_LINES = {
         "predict run {data}/images/000.png",
     ],
 }
-SLOW_SCENARIOS = {"catalogue", "experiments", "export"}
+SLOW_SCENARIOS = {"catalogue", "filling", "experiments", "export"}
 SCENARIOS = [pytest.param(name, marks=pytest.mark.slow) if name in SLOW_SCENARIOS else name for name in COMMAND_LINES]
 
 
@@ -106,7 +114,9 @@ def find_command_name(line):
 @pytest.fixture
 def placeholders(tmp_path, dataset_directory, tiny_backbone, tiny_resnet, cached_folders):
     (tmp_path / "catalogue").mkdir()
-    write_catalogue(tmp_path / "catalogue", dataset_directory)
+    description = write_catalogue(tmp_path / "catalogue", dataset_directory)
+    description.with_stem("unsplit").write_text(description.read_text().replace("set_column = 'set'", ""))
+    (tmp_path / "labels.csv").write_text("image,Shape,accept,czsl chosen\n000.png,circle,,yes\n")
     (tmp_path / "pairs.csv").write_text("attr,obj\nred,circle\npurple,star\n")
     (tmp_path / "grid.toml").write_text("head = 'best'\n[space]\nprior = [0.0, 0.8]\nhidden = [16, 32]\n")
     features = czsl_cache.read_features(dataset_directory, tiny_backbone, folders=cached_folders)
@@ -118,6 +128,7 @@ def placeholders(tmp_path, dataset_directory, tiny_backbone, tiny_resnet, cached
         "resnet": tiny_resnet,
         "catalogue": tmp_path / "catalogue",
         "pairs": tmp_path / "pairs.csv",
+        "labels": tmp_path / "labels.csv",
         "grid": tmp_path / "grid.toml",
         "embeddings": tmp_path / "embeddings.npz",
     }

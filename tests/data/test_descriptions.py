@@ -262,7 +262,7 @@ def test_one_of_several_matching_sheets_must_be_chosen(cli, photos):
         ((*OPTIONS, "--encoding", "ansi-x"), "Unknown `encoding`"),
         ((*OPTIONS, "--out", "table.csv", "--overwrite"), "must be a new .toml file"),
         (("--pattern", "{obj}/{attr}", "--obj-column", "Kind"), "--obj-column is for a table"),
-        (("--pattern", "{obj}"), "must have {obj} and {attr}"),
+        (("--pattern", "{attr}"), "must have {obj}"),
     ],
 )
 def test_invalid_arguments_are_refused_and_nothing_is_written(cli, photos, arguments, message):

@@ -161,7 +161,9 @@ def test_hugging_face_files_are_read_without_unpacking(
 ):
     write_hub_files(products)
     shutil.rmtree("photos")
-    result = cli.run_json("data", "init", source, "--obj-column", "shape")
+    result = cli.run_json(
+        "data", "init", source, "--obj-column", "shape", "--attr-column", "color", "--attr-column", "finish"
+    )
     assert (result["images"], result["set_column"]) == (96, "split")
     cli("extract", "--data", "dataset.toml", "--backbone", tiny_backbone, "--for", "zeroshot")
     assert sorted(path.suffix for path in Path("hub").rglob("*.*")) == [".parquet"] * 3
@@ -189,7 +191,7 @@ def test_hugging_face_files_are_read_without_unpacking(
 
 def test_hugging_face_files_with_only_paths_are_matched_to_files(cli, products):
     write_hub_files(products, has_bytes=False)
-    cli("data", "init", "hub", "--images", "photos", "--obj-column", "shape")
+    cli("data", "init", "hub", "--images", "photos", "--obj-column", "shape", "--attr-column", "color")
     assert load_labels()[1]["011.png"][:2] == [["star"], ["red"]]
 
 
@@ -246,7 +248,7 @@ def test_a_nested_label_column_is_refused_by_name(cli, products, column):
 
 def test_columns_that_cannot_be_guessed_are_named(cli, products):
     path = write_rows("table.csv", [{"image": row["image"], "price": 1} for rows in products for row in rows])
-    assert "also needs --obj-column, --attr-column" in cli.get_refusal("data", "init", path)
+    assert "also needs --obj-column," in cli.get_refusal("data", "init", path)
 
 
 @pytest.mark.parametrize("separator", [";", "/", ", "])

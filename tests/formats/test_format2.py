@@ -179,8 +179,9 @@ def test_report_shows_the_recorded_auc_of_the_runs_and_the_sweep(cli):
     sweep = EXPECTED["sweep"]["output"]
     cli("report", *(result["run"] for result in results), sweep["sweep"])
     page = Path("report.html").read_text()
+    pair_table = page.partition('id="summary"')[2]
     for result in [*results, sweep["winner"]]:
-        row = page.partition(f">{Path(result['run'])}</a>")[2].partition("</tr>")[0]
+        row = pair_table.partition(f">{Path(result['run'])}</a>")[2].partition("</tr>")[0]
         assert f"<b>{result['test']['closed']['auc']:.1f}</b>" in row
     for column in EXPECTED["train"]["catalogue"]["output"]["tags"]["test"]["columns"]:
         assert column in page

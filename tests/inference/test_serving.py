@@ -26,7 +26,7 @@ from czsl_cache.backbones.restoring import RestoredClip, restore_backbone
 from czsl_cache.backbones.text import TextTower
 from czsl_cache.inference import session as session_module
 from czsl_cache.inference.inputs import decode_sources, list_sources
-from czsl_cache.inference.tables import PredictionTable
+from czsl_cache.inference.tables import create_prediction_table
 from czsl_cache.tagging.model import TagModel
 
 CPU = torch.device("cpu")
@@ -306,8 +306,9 @@ def catalogue_run(cached_cli, dataset_directory, tiny_backbone):
 
 
 def test_json_and_csv_have_every_label_column(cli, catalogue_run, paths):
-    results = cli.run_json("predict", catalogue_run, *paths, "--out", "out.csv", "--top", 1, "--tag-novel")
+    results = cli.run_json("predict", catalogue_run, *paths, "--out", "out.csv", "--tag-novel")
     for result, row in zip(results, read_rows("out.csv"), strict=True):
+        assert list(row)[:3] == ["image", "Shape", "Shape_probability"] and "probability" not in row
         assert list(result["columns"]) == ["Shape", "Colour", "note"]
         for title, tags in zip(("Shape", "Colour", "tag_note"), result["columns"].values(), strict=True):
             assert row[title].split(";") == [tag["label"] for tag in tags]
@@ -338,7 +339,7 @@ def test_a_target_precision_only_removes_tags(cli, run, paths):
 
 def test_a_row_has_the_tags_that_remain_without_a_pair():
     columns = {"obj": [{"label": "star", "probability": 0.91234}], "attr": []}
-    table = PredictionTable(list(columns))
+    table = create_prediction_table(list(columns))
     (row,) = table.format_rows(
         {"image": "a.png", "predictions": [], "columns": columns, "novel": False, "novelty": 0.5}
     )

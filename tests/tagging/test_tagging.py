@@ -21,7 +21,7 @@ import czsl_cache
 from czsl_cache.artifacts.loading import restore_run
 from czsl_cache.artifacts.run import Run
 from czsl_cache.data.dataset import TEST, TRAIN, VAL
-from czsl_cache.errors import DamagedFileError, UserError
+from czsl_cache.errors import DamagedFileError
 from czsl_cache.evaluation.scoring import PairScorer, ScoringPass, create_feature_loader
 from czsl_cache.heads.best import compute_column_loss
 from czsl_cache.tagging import measurement
@@ -156,23 +156,17 @@ def test_a_large_open_world_is_estimated_on_a_sample(run, restored, monkeypatch)
     assert metrics["images"] == 12 and len(head.vocabulary.seen) <= metrics["shortlist"] <= 12
 
 
-@pytest.mark.parametrize("name, expected", [("best", ["Shape", "Finish", "Colour"]), ("zeroshot", ["Shape", "Finish"])])
+@pytest.mark.parametrize("name, expected", [("best", ["Shape", "Finish", "Colour"]), ("csp", ["Shape", "Finish"])])
 def test_the_first_attribute_column_may_be_multi_label(
     name, expected, tmp_path, dataset_directory, tiny_backbone, catalogue_folders
 ):
     data = write_catalogue(tmp_path, dataset_directory, ["Finish", "Colour"])
-    settings = SETTINGS if name == "best" else {}
+    settings = SETTINGS if name == "best" else FAST_SETTINGS[name]
     result = czsl_cache.train(name, data, tiny_backbone, settings=settings, refit=True, folders=catalogue_folders)
     columns = result["tags"]["val"]["columns"]
     selector = TagSelector.create(Run.read(Path(result["run"])))
     assert list(columns) == expected and columns["Finish"]["f1"] > (70 if name == "best" else 0)
     assert (selector.thresholds[1] < 1).all() == selector.columns[1].is_multi_label == (name == "best")
-
-
-def test_a_table_without_any_pair_is_refused(tmp_path, dataset_directory, tiny_backbone, catalogue_folders):
-    with pytest.raises(UserError, match="Both"):
-        data = write_catalogue(tmp_path, dataset_directory, ["Both", "Colour"])
-        czsl_cache.train("best", data, tiny_backbone, folders=catalogue_folders)
 
 
 def test_terminal_output_starts_with_the_mean_tag_metrics_of_the_seeds(
