@@ -42,19 +42,23 @@ def find_product_labels(column: Column, product_ids: np.ndarray) -> ProductLabel
     equal_counts = np.bincount(cells[:, 0], counts * (counts - 1), minlength=product_count)
 
     agreements = equal_counts[sizes > 1] / pair_counts[sizes > 1]
-    count = len(agreements)
-    is_product_column = (agreements.sum() + _PRIOR_COUNT) / (count + _PRIOR_COUNT) >= MIN_AGREEMENT
+    is_product_column = (agreements.sum() + _PRIOR_COUNT) / (len(agreements) + _PRIOR_COUNT) >= MIN_AGREEMENT
     shares_answer = is_product_column & (equal_counts == pair_counts)
 
     source_rows = np.full(product_count, UNKNOWN)
     source_rows[product_ids[rows]] = rows
     source_rows[~shares_answer] = UNKNOWN
-    return ProductLabels(
-        shares_answer=shares_answer[product_ids],
-        source_rows=source_rows[product_ids],
-        agreement=float(agreements.sum() + 1) / (count + 2),
-        min_agreement=compute_lower_bound(float(agreements.mean()), count) if count else 0.0,
-    )
+    agreement, min_agreement = _estimate_agreement(agreements, sizes[sizes > 1])
+    return ProductLabels(shares_answer[product_ids], source_rows[product_ids], agreement, min_agreement)
+
+
+def _estimate_agreement(agreements: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
+    """Return the mean over photos, since products with many have the most blank cells, and its lower bound."""
+    if not len(sizes):
+        return 0.5, 0.0
+    share = float(np.average(agreements, weights=sizes))
+    effective_count = float(sizes.sum() ** 2 / np.square(sizes).sum())
+    return (share * effective_count + 1) / (effective_count + 2), compute_lower_bound(share, effective_count)
 
 
 def average_by_id(probabilities: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
