@@ -21,7 +21,7 @@ from czsl_cache.data.dataset import Dataset
 from czsl_cache.data.description import Description
 from czsl_cache.display.rendering import Table
 from czsl_cache.storage.tables import write_csv
-from czsl_cache.training import cross_validation
+from czsl_cache.training import trainer
 
 FRESH_COUNT = 4000
 """About this many images, of whole products, are neither labelled nor chosen. All figures are measured on them."""
@@ -58,12 +58,15 @@ class Simulation:
         return Path(mkdtemp(dir=self.directory)) / name
 
     def write_table(self, rows: np.ndarray, label_count: int, has_groups: bool = True) -> Path:
-        """Describe `rows`, of which the first `label_count` have labels."""
+        """Describe `rows`, of which the first `label_count` have labels. The table keeps the data set's order.
+
+        With the labelled rows first, it would be read as one whose products are labelled on their first rows.
+        """
         assert self.dataset.groups is not None
         path = self.create_path("table.csv")
         names = [column.name for column in self.columns]
         lines = [["image", "product", *names]]
-        for index, row in enumerate(rows.tolist()):
+        for index, row in sorted(enumerate(rows.tolist()), key=lambda item: item[1]):
             labels = [";".join(column.get_labels(row)) if index < label_count else "" for column in self.columns]
             lines.append([self.dataset.images[row], self.dataset.groups[row], *labels])
         write_csv(path, lines)
@@ -144,7 +147,7 @@ def measure_precision(simulation: Simulation) -> Iterator[Measurement]:
     for count in LABEL_COUNTS:
         data = simulation.write_table(simulation.pool_rows[:count], count)
         run = simulation.train_run(data, refit=False)
-        with patch.object(cross_validation, "MAX_VAL_COUNT", 0):
+        with patch.object(trainer, "run_folds", return_value=None):
             val_run = simulation.train_run(data, refit=False)
         for title, has_groups in {"accuracy of a photo": False, "accuracy of a product": True}.items():
             for name, _, accuracy in simulation.score_fresh_rows(run, None, has_groups):

@@ -80,7 +80,8 @@ def split_data(
     """Write a copy of a table with a generated split in a column `set`, or the labels and the split of a run.
 
     Args:
-        data: A labels CSV, a dataset.toml, or the directory of a run, of several seeds or of a sweep.
+        data: A labels CSV, a dataset.toml, a tree of classes, or the directory of a run, of seeds or of a sweep.
+            A test split without a val split is kept, and any other split is replaced.
         out: The CSV file to write or, for a dataset.toml, a file in its table's format. For a dataset.toml or its run,
             a description of it is written beside it.
         group: The column whose equal values stay in one split, or `none`. By default, the data set's own.
@@ -105,7 +106,7 @@ def split_data(
         raise UserError(f"{format_parameter('share')} must be from {min_share} to {max_share}; got {share}.")
 
     path = Path(data)
-    if path.is_dir() and not has_labels_file(path):
+    if path.is_dir() and not has_labels_file(path) and not is_class_tree(path):
         if options := [name for name, value in {"group": group, "seed": seed, "share": share}.items() if value]:
             raise UserError(f"{format_parameter(options[0])} is for a table. A run's split is written as it is.")
         dataset = write_stored_split(load_stored_labels(path), Path(out), overwrite)
@@ -243,7 +244,8 @@ def init_data(
             if not has_label_columns:
                 options |= {"obj_column": guess.obj, "attr_columns": guess.attrs}
             if not (has_label_columns or guess.obj):
-                message = f"{source} also needs {_format_option('obj_column')}, which could not be guessed."
+                message = f"{source} also needs {_format_option('obj_column')}, which could not be guessed. "
+                message += f"If it has no labels yet, list a column's values with {format_parameter('values')}."
                 raise create_columns_error(source, (), image_directory, encoding, sheet, message)
         locations = {"table": format_relative_path(source, out), "images": format_relative_path(image_directory, out)}
     description = Description.check(options | locations | {"split": policy, "values": listed}, "argument")

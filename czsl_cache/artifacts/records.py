@@ -25,6 +25,8 @@ class EpochRecord(TypedDict):
     val: Metrics
     """In the closed world. If it has `tags`, the mean score of the label columns, that selects the epoch."""
     seconds: float
+    tolerance: NotRequired[float]
+    """The largest standard error of an accuracy on a small val, within which the latest epoch is selected."""
 
 
 class DatasetRecord(TypedDict):

@@ -81,6 +81,11 @@ class Run:
         return self.record.data["attrs"] != [EMPTY_ATTRIBUTE]
 
     @property
+    def has_labels(self) -> bool:
+        """False for a finished run on a data set without any label, which has no metrics."""
+        return "tags" not in self.result or self.result["tags"]["val"] is not None
+
+    @property
     def topk(self) -> int:
         return int(self.record.settings.get("metric_topk", 1))
 

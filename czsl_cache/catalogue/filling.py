@@ -5,7 +5,7 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from ..data.editing.edits import ColumnEdit
-from ..data.readers.marks import format_confidence_title
+from ..data.readers.marks import UNCALIBRATED_TITLE, format_confidence_title
 from ..data.schema import UNKNOWN
 from ..data.sheet import create_column_edit
 from ..data.splits.groups import group_rows
@@ -14,8 +14,6 @@ from ..tagging.selection import compute_cell_confidences
 from .products import average_by_id, find_product_labels, get_product_ids
 from .scores import ColumnScores, SheetScores
 
-UNCALIBRATED_TITLE = "czsl uncalibrated"
-"""Lists, on each row, the filled columns whose confidence no label supports."""
 _DECIMALS = 3
 _NOVEL_WEIGHT = 1e-6
 """A photo that is unlike the training images decides only if its product has no other."""
@@ -33,7 +31,7 @@ class ColumnFill(TypedDict):
     doubtful: int
     """Left blank by the target precision."""
     without_image: int
-    """Left blank because the row has no readable image, or is a later row of a Shopify product."""
+    """Left blank because the row has no readable image."""
     calibrated: bool
     threshold: float | None
     """The lowest confidence that meets the target precision. It is None without a target, or if none does."""
@@ -147,15 +145,15 @@ def fill_columns(scores: SheetScores, target_precision: float | None) -> tuple[l
         is_calibrated = scores.model.columns[column.model_index].name not in uncalibrated_names
         for line in () if is_calibrated else kept_lines:
             notes.setdefault(line, []).append(name)
-        blank_count = sum(map(sheet.create_blank_test(name), table.lines))
+        blank_lines = set(filter(sheet.create_blank_test(name), table.lines))
         summaries.append(
             ColumnFill(
                 name=name,
-                labelled=len(table.lines) - blank_count,
+                labelled=len(table.lines) - len(blank_lines),
                 filled=len(cells),
                 from_product=int(np.sum(answers.is_kept & answers.is_from_product)),
                 doubtful=len(blank_photos) - len(cells),
-                without_image=blank_count - len(blank_photos),
+                without_image=len(blank_lines.difference(blank_photos, photos.lines.tolist())),
                 calibrated=is_calibrated,
                 threshold=filler.threshold if target_precision and filler.threshold <= 1 else None,
             )

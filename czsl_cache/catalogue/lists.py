@@ -79,7 +79,7 @@ def read_changes(path: Path, names: Sequence[str]) -> list[Change]:
         table = read_any_table(path, ("image", _ACCEPT_TITLE))
     except MissingHeaderError as error:
         raise UserError(
-            f"{path} is not a list of `czsl audit` or `czsl data next`: it lacks the columns image and {_ACCEPT_TITLE}."
+            f"{path} is not a list of `czsl audit` or `czsl data next`, which have the columns image and accept."
         ) from error
     if table.has_columns([CHOSEN_TITLE]):
         return list(_iterate_labelled_cells(table, names))
@@ -119,7 +119,9 @@ def _iterate_labelled_cells(table: Table, names: Sequence[str]) -> Iterator[Chan
     accepted = _read_accepted(table)
     images, rows, marks = (_get_cells(table, title) for title in ("image", "row", CHOSEN_TITLE))
     for name in {get_title_key(name): name for name in [*listed_names, *typed_names]}.values():
-        labels = _get_cells(table, _format_label_title(name))
+        if not table.has_columns([_format_label_title(name)]):  # Its typed labels would be replaced by the guesses.
+            raise UserError(f"{table.path} has guesses for '{name}', but no column of that name. Restore its title.")
+        labels = table.get_column(_format_label_title(name))
         guesses = _get_cells(table, _format_guess_title(name))
         for index, line in enumerate(table.lines):
             if label := labels[index] or (guesses[index] if accepted[index] else ""):

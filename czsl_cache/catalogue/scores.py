@@ -27,6 +27,7 @@ from ..runtime.logging import logger
 from ..tagging.model import TagModel
 from ..tagging.selection import TagSelector
 from ..tagging.tagger import Tagger
+from ..text import normalize_label
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,17 @@ def load_sheet_for_run(data: str | Path, model: TagModel, folders: Folders) -> S
 
 
 def _match_columns(sheet: Sheet, model: TagModel) -> dict[int, int]:
-    """Return the run's column for each writable column of the table: by name or, failing that, the two objects."""
+    """Return the run's column for each writable column of the table: by name, or the objects by their values."""
     model_indices = {get_title_key(column.name): index for index, column in enumerate(model.columns)}
     keys = [get_title_key(column.name) for column in sheet.dataset.columns]
     matches = {index: model_indices[key] for index, key in enumerate(keys) if key in model_indices}
-    if OBJ_COLUMN not in matches and OBJ_COLUMN not in matches.values():
+    objs = set(map(normalize_label, sheet.dataset.objs))
+    shared_objs = objs.intersection(map(normalize_label, model.columns[OBJ_COLUMN].values))
+    if 2 * len(shared_objs) > len(objs) and OBJ_COLUMN not in (*matches, *matches.values()):
         matches[OBJ_COLUMN] = OBJ_COLUMN
+    if not matches:
+        names = ", ".join(column.name for column in model.columns)
+        raise UserError(f"{sheet.dataset.name} has none of the run's label columns: {names}. Give them the same names.")
 
     for index, column in enumerate(sheet.dataset.columns):
         if index not in matches:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from ..errors import UserError
-from ..images.files import scan_image_files
+from ..images.files import has_image_suffix, walk_files
 from .builtin import DIRECTORY_NAMES, get_builtin_name, get_dataset_directory
 from .dataset import DESCRIPTION_FILE, LABELS_FILE
 from .description import Description, resolve_path
@@ -108,7 +108,7 @@ def _find_preset(path: Path, source: str) -> DataSource:
         return DataSource.from_layout(path, source)
     if has_table:
         return DataSource.from_labels_csv(path / LABELS_FILE, source)
-    if not scan_image_files(path, 1):
+    if not any(map(has_image_suffix, walk_files(path, is_exhaustive=False))):
         raise create_unlabelled_directory_error(path)
     return DataSource.from_image_directory(path, source)
 

@@ -69,4 +69,6 @@ def format_applied_labels(result: ApplyResult) -> Iterator[Block]:
     ]
     if items:
         yield f"Note: These values are new to their columns. Check their spelling.{format_items(items)}"
+    for name in result["new_multi_label"]:
+        yield f"Note: '{name}' now has several values in a cell, so it is learned as a multi-label column."
     yield f"Wrote {' and '.join(result['files'])}"

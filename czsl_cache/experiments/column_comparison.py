@@ -12,7 +12,9 @@ from ..data.readers.table import get_title_key
 from ..data.schema import UNKNOWN
 from ..data.splits.groups import group_rows
 from ..metrics.bootstrap import bootstrap_accuracy
+from ..metrics.protocol import compute_mean_and_sd
 from ..tagging.outcomes import load_cell_outcomes
+from ..tagging.precision import SamplingGroups, compute_accuracy_interval
 from ..text import normalize_label
 
 
@@ -71,16 +73,27 @@ def _compare_cells(paths: Sequence[Path], recipes: Sequence[_ScoredCells], sampl
         return None
     indices = [[recipe.indices[cell] for cell in shared] for recipe in recipes]
     outcomes = [recipe.is_correct[:, rows] for recipe, rows in zip(recipes, indices, strict=True)]
-    draws = bootstrap_accuracy(outcomes, group_rows(recipes[0].groups[indices[0]]), samples)
-    accuracies = np.array([100 * is_correct.mean() for is_correct in outcomes])
+    group_ids = group_rows(recipes[0].groups[indices[0]])
+    runs = [_estimate_accuracy(path, seeds, group_ids) for path, seeds in zip(paths, outcomes, strict=True)]
 
-    def list_estimates(means: np.ndarray, samples_by_run: np.ndarray) -> list[AccuracyEstimate]:
-        lows, highs = np.percentile(samples_by_run, [2.5, 97.5], axis=0).tolist()
-        rows = zip(paths, means.tolist(), lows, highs, strict=True)
-        return [AccuracyEstimate(run=str(path), accuracy=mean, low=low, high=high) for path, mean, low, high in rows]
+    draws = bootstrap_accuracy(outcomes, group_ids, samples)
+    lows, highs = np.percentile(draws - draws[:, :1], [2.5, 97.5], axis=0).tolist()
+    differences = [
+        AccuracyEstimate(run=run["run"], accuracy=run["accuracy"] - runs[0]["accuracy"], low=low, high=high)
+        for run, low, high in zip(runs, lows, highs, strict=True)
+    ]
+    return ColumnComparison(images=len(shared), runs=runs, differences=differences[1:])
 
-    differences = list_estimates(accuracies - accuracies[0], draws - draws[:, :1])[1:]
-    return ColumnComparison(images=len(shared), runs=list_estimates(accuracies, draws), differences=differences)
+
+def _estimate_accuracy(path: Path, is_correct: np.ndarray, group_ids: np.ndarray) -> AccuracyEstimate:
+    """Return the interval that `train` reports. A bootstrap would give none for a column without errors."""
+    sampling_groups = SamplingGroups(group_ids, group_ids)
+    interval, _ = compute_mean_and_sd(
+        [compute_accuracy_interval(seed.astype(int), sampling_groups) for seed in is_correct]
+    )
+    return AccuracyEstimate(
+        run=str(path), accuracy=100 * float(is_correct.mean()), low=interval["low"], high=interval["high"]
+    )
 
 
 def compare_columns(

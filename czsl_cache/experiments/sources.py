@@ -33,7 +33,10 @@ class ScoredSplit:
     @property
     def outcomes(self) -> Outcomes:
         if self.pair_outcomes is None:
-            raise UserError(f"{self.path} scored no image with a pair, so only other catalogue runs compare with it.")
+            raise UserError(
+                f"{self.path} has no pairs, so it compares only with runs that scored some of the same images, with "
+                "the same labels, in a column of the same name."
+            )
         return self.pair_outcomes
 
     @property
@@ -126,7 +129,7 @@ def load_sources(paths: Sequence[Path], split: str | None, world: str | None, pr
 def _load_run_split(run: Run, split: str, world: str, topk: int) -> ScoredSplit:
     dataset = run.labels.dataset
     metrics = run.result["val"] if split == "val" else run.result["test"]
-    if not dataset.is_labelled.any():
+    if not run.has_labels:
         raise UserError(f"{run.directory} had no labels, so it has no metrics. Score it with `czsl eval RUN --data`.")
     lacks_pairs = metrics is not None and not has_pair_metrics(metrics["closed"])
     outcomes = None if lacks_pairs else run.load_outcomes(split, world).keep_top(topk)

@@ -8,30 +8,15 @@ import torch
 from ..cache.cached_dataset import CachedDataset
 from ..cache.signatures import find_group_ids
 from ..data.dataset import TRAIN, UNSPLIT, VAL, Dataset
-from ..data.splits.generation import has_unseen_pairs
 from ..data.splits.groups import assign_folds
 from ..evaluation.scoring import MAX_BLOCK_SIZE, ScoringPass, create_feature_loader, split_rows
 from ..heads import Features, Head
 from ..runtime.logging import logger
-from ..settings import TrainSettings
 from .loop import refit_model
 from .models import create_model
+from .small_catalogues import is_small_catalogue
 
 FOLD_COUNT = 4
-MAX_VAL_COUNT = 500
-MAX_TRAIN_COUNT = 3000
-"""A larger val supports the thresholds alone, and a larger train makes the folds slow."""
-
-
-def _needs_folds(head: Head, dataset: Dataset) -> bool:
-    settings = head.settings
-    has_own_weights = isinstance(settings, TrainSettings) and (settings.trains_backbone or bool(settings.start_from))
-    val_count = len(dataset.get_all_rows(VAL))
-    is_small = 0 < val_count <= MAX_VAL_COUNT and len(dataset.get_all_rows(TRAIN)) <= MAX_TRAIN_COUNT
-    # Folds hold out no pair, so they do not resemble a val that does.
-    holds_out_pairs = dataset.split_origin != "random" and has_unseen_pairs(dataset, [VAL])
-    is_catalogue = dataset.split_policy == "random" and not holds_out_pairs
-    return is_small and is_catalogue and head.get_spec().trains_all_columns and not has_own_weights
 
 
 def _create_folds(cached: CachedDataset) -> list[Dataset]:
@@ -59,7 +44,7 @@ def run_folds(head: Head, cached: CachedDataset, seed: int, epoch_count: int) ->
     Return None if val suffices, or if the head's scorer needs more than the outputs of `precompute`.
     """
     dataset = cached.dataset
-    if not _needs_folds(head, dataset):
+    if not is_small_catalogue(head, dataset):
         return None
     load_features = create_feature_loader(cached, head)
     val = ScoringPass.run(head, dataset, VAL, load_features)

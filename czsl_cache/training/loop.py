@@ -22,6 +22,7 @@ from ..settings import TrainSettings
 from ..storage.tensors import read_tensors, write_tensors
 from ..tagging.fitting import compute_tag_objective
 from .sampler import BatchSampler, trains_on_columns
+from .small_catalogues import is_small_catalogue
 from .sources import TOTAL_LOSS, Model
 from .step import TrainStep
 
@@ -38,8 +39,17 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 def find_best_epoch(epochs: Sequence[EpochRecord]) -> int:
-    """Return the number of the first epoch with the highest objective on val, or 0 if there is none."""
-    return max(epochs, key=lambda epoch: get_objective(epoch["val"]))["epoch"] if epochs else 0
+    """Return the number of the first epoch with the highest objective on val, or 0 if there is none.
+
+    If that epoch has a tolerance, return the last one that val cannot distinguish from it.
+    """
+    if not epochs:
+        return 0
+    best = max(epochs, key=lambda epoch: get_objective(epoch["val"]))
+    if "tolerance" not in best:
+        return best["epoch"]
+    min_objective = get_objective(best["val"]) - best["tolerance"]
+    return max(epoch["epoch"] for epoch in epochs if get_objective(epoch["val"]) >= min_objective)
 
 
 def copy_state(module: nn.Module) -> State:
@@ -105,6 +115,8 @@ def fit_model(
         val = validate() if validate else validate_head(model.head, dataset, model.source.load_features)
         seconds = time.perf_counter() - start_time
         epochs.append(EpochRecord(epoch=epoch, loss=losses.pop(TOTAL_LOSS), val=val, seconds=seconds))
+        if is_small_catalogue(model.head, dataset) and not settings.patience:
+            epochs[-1]["tolerance"] = 50 / math.sqrt(len(dataset.get_all_rows(VAL)))
         if losses:
             epochs[-1]["terms"] = {name.removeprefix(f"{TOTAL_LOSS}/"): value for name, value in losses.items()}
         if find_best_epoch(epochs) == epoch:

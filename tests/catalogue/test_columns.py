@@ -12,6 +12,7 @@ import czsl_cache
 from czsl_cache.data.schema import UNKNOWN
 from czsl_cache.metrics.bootstrap import bootstrap_accuracy
 from czsl_cache.tagging.metrics import ColumnCounter
+from czsl_cache.training.loop import find_best_epoch
 
 
 @pytest.mark.parametrize("names", [["Type"], ["Type", "Details"]])
@@ -60,8 +61,11 @@ def test_a_tree_of_classes_needs_no_description(cli, dataset_directory, tiny_bac
     assert cli.run_json("train", "--data", "tree", "--head", "zeroshot")["tags"]["val"]["pair"] is None
     assert cli.run_json("search", "run", "red", "--data", "tree")[0]["method"] == "head"
     assert [column["values"] for column in cli.run_json("data", "init", "tree")["columns"]] == [4]
-    cli("data", "split", "run", "--out", "split.csv")
-    assert cli.run_json("data", "check", "split.toml")["images"]["test"] == 24
+    for source in ("run", "tree"):
+        cli("data", "split", source, "--out", f"{source}.csv")
+    splits = [{row["image"]: row["set"] for row in read_rows(f"{source}.csv")} for source in ("run", "tree")]
+    assert splits[0] == splits[1] and cli.run_json("data", "check", "tree.toml")["images"]["test"] == 24
+    assert "replaces" in cli("data", "split", "tree.toml", "--out", "again.csv").err
 
 
 @pytest.fixture
@@ -98,8 +102,16 @@ def test_compare_gives_each_column_a_paired_interval(cli, results):
         assert [run["accuracy"] for run in column["runs"]] == pytest.approx(expected)
         assert 0 < column["differences"][0]["low"] < expected[1] - expected[0] < column["differences"][0]["high"]
     same = cli.run_json("compare", "runs/good", "runs/good")["columns"]["Type"]
-    assert same["runs"][0]["low"] < same["runs"][0]["high"] and same["differences"][0]["high"] == 0
+    interval = good["tags"]["val"]["columns"]["Type"]["interval"]
+    assert {name: same["runs"][0][name] for name in interval} == pytest.approx(interval)
+    assert same["differences"][0]["high"] == 0
     assert cli("compare", "runs/bad", "runs/good").out.startswith("column, on val")
+
+
+@pytest.mark.parametrize("extra, expected", [({}, 2), ({"tolerance": 5}, 3), ({"tolerance": 20}, 4)])
+def test_a_small_val_selects_the_latest_epoch_that_it_cannot_distinguish_from_the_best(extra, expected):
+    scores = [70, 80, 76, 65]
+    assert find_best_epoch([{"epoch": i, "val": {"tags": x}} | extra for i, x in enumerate(scores, 1)]) == expected
 
 
 def test_photos_of_one_product_are_resampled_together():
@@ -111,7 +123,7 @@ def test_photos_of_one_product_are_resampled_together():
 def test_the_report_leads_with_the_columns_and_has_a_matrix_for_each(cli, results):
     cli("report", "runs/good")
     page = Path("report.html").read_text()
-    assert page.index('id="columns"') < page.index("AUC")
+    assert page.index('id="columns"') < page.index("Curves") and "AUC" not in page
     assert [page.count(f"{name} confusions") for name in ("Type", "Colour", "Details", "Object")] == [1, 1, 1, 0]
 
 

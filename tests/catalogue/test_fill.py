@@ -10,7 +10,7 @@ from shop import LABEL_NAMES, Shop, train_run
 import czsl_cache
 from czsl_cache.artifacts.run import Run
 from czsl_cache.catalogue import scores
-from czsl_cache.training import cross_validation
+from czsl_cache.training import small_catalogues
 
 FILL = ["fill", "run", "--data", "dataset.toml", "--out"]
 
@@ -59,17 +59,17 @@ def test_a_product_gets_one_answer_except_in_a_column_that_varies_within_product
 
 
 def test_out_of_fold_thresholds_fill_cells_at_their_precision_where_val_cannot(cli, monkeypatch):
-    shop = Shop(row_count=3000, noise=2.5)
-    shop.prepare_run(shop.hide_labels(300))
+    shop = Shop(row_count=3000)
+    shop.prepare_run(shop.hide_labels(500))
     result = cli.run_json(*FILL, "filled.csv", "--target-precision", 0.9)
     filled = read_rows("filled.csv")
     for column in result["columns"]:
         name = column["name"]
-        assert column["filled"] > 300 and column["filled"] + column["doubtful"] == 2700
+        assert column["filled"] > 300 and column["filled"] + column["doubtful"] == 2500
         assert compute_accuracy(shop, filled, name) >= 0.9
-        assert all(bool(row[name]) == bool(row[f"{name} confidence"]) for row in filled[300:])
+        assert all(bool(row[name]) == bool(row[f"{name} confidence"]) for row in filled[500:])
 
-    monkeypatch.setattr(cross_validation, "MAX_VAL_COUNT", 0)
+    monkeypatch.setattr(small_catalogues, "MAX_VAL_COUNT", 0)
     train_run(out="by-val")
     result = czsl_cache.fill("by-val", "dataset.toml", "by-val.csv", target_precision=0.95)
     assert [(column["filled"], column["threshold"]) for column in result["columns"]] == [(0, None)] * 3
@@ -86,6 +86,9 @@ def test_filled_cells_are_not_learned_or_replaced(cli):
     assert Run.read(Path(second["run"])).id == Run.read(Path(first["run"])).id
     cli(*FILL, "again.csv")
     assert read_rows("again.csv") == rows
+
+    guessed = czsl_cache.init_data("filled.csv", image_column="Photo", out="guessed.toml")
+    assert sorted(column["name"] for column in guessed["columns"]) == sorted(LABEL_NAMES)
 
     description = Path("dataset.toml")
     description.write_text(f"learn_filled = true\n{description.read_text()}")
@@ -126,6 +129,16 @@ def test_an_output_never_replaces_the_table_or_an_edited_copy(cli):
     assert "was edited" in cli.get_refusal(*FILL, "filled.csv")
 
 
+def test_a_renamed_object_column_is_filled_only_if_it_has_the_runs_values(cli):
+    shop = Shop()
+    shop.prepare_run(shop.hide_labels(200))
+    rows = [{"Photo": row["Photo"], "Kind": row["Type"], "Tone": row["Colour"]} for row in shop.hide_labels(200)]
+    shop.describe_table(write_rows("other.csv", rows), ["Kind", "Tone"], group_column=None)
+    assert [column["name"] for column in cli.run_json(*FILL, "filled.csv")["columns"]] == ["Kind"]
+    shop.describe_table("other.csv", ["Tone", "Kind"], group_column=None)
+    assert "none of the run's label columns" in cli.get_refusal(*FILL, "filled.csv")
+
+
 def test_a_shopify_export_is_filled_on_each_products_first_row(cli):
     shop = Shop()
     rows = [
@@ -136,7 +149,8 @@ def test_a_shopify_export_is_filled_on_each_products_first_row(cli):
     write_rows("table.csv", rows)
     shop.describe_table("table.csv", ["Type", "Option1 Value"], image_column="Image Src", group_column="Handle")
     train_run(out="run")
-    cli(*FILL, "filled.csv")
+    (column,) = cli.run_json(*FILL, "filled.csv")["columns"]
+    assert (column["filled"], column["without_image"]) == (250, 0)
     filled = read_rows("filled.csv")
     assert all(row["Type"] for row in filled[::2]) and not any(row["Type"] for row in filled[1::2])
     assert [row["Option1 Value"] for row in filled] == [row["Option1 Value"] for row in rows]
@@ -151,6 +165,7 @@ def photos(cached_cli, dataset_directory, cached_folders, monkeypatch):
 
 
 def test_a_directory_without_labels_is_extracted_and_searched_without_a_run(cli, photos, tiny_backbone):
+    (photos / "0 notes.txt").touch()
     (result,) = cli.run_json("extract", "--data", photos, "--backbone", tiny_backbone)
     assert result["images"] == 96
     options = ["--data", photos, "--backbone", tiny_backbone, "--top", 2]
@@ -174,7 +189,9 @@ def test_a_run_fills_a_directory_with_its_own_columns(cli, photos, get_trained_r
     )
 
 
-def test_listed_values_alone_give_an_uncalibrated_fill_and_a_random_first_list(cli, photos, tiny_backbone):
+def test_listed_values_alone_give_an_uncalibrated_fill_and_a_random_first_list(
+    cli, photos, tiny_backbone, get_trained_run
+):
     write_rows("table.csv", [{"Photo": path.stem, "Shape": ""} for path in sorted(photos.iterdir())])
     init = ["data", "init", "table.csv", "--images", photos, "--image-column", "Photo", "--obj-column", "Shape"]
     train = ["train", "--data", "dataset.toml", "--backbone", tiny_backbone, "--out", "run"]
@@ -191,6 +208,7 @@ def test_listed_values_alone_give_an_uncalibrated_fill_and_a_random_first_list(c
     assert "needs labels" in cli.get_refusal(*FILL, "sure.csv", "--target-precision", 0.9)
     assert "uncalibrated" in cli("predict", "run", photos / "000.png").err
     assert "no labels" in cli.get_refusal("report", "run") and "run" in cli("runs", "run").out
+    assert "run is omitted" in cli("report", "run", get_trained_run("best")["run"]).err
 
     rows = cli.run_json("data", "next", "run", "--data", "dataset.toml", "--count", 30)
     assert len(rows) == 30 and not any(row["chosen"] for row in rows)

@@ -79,6 +79,17 @@ def test_a_workbook_list_applies_typed_labels_and_accepted_guesses(cli, shop):
     assert result["new_values"] == {"Details": {"brand new": 1}}
 
 
+def test_a_mistyped_title_and_several_objects_are_refused(cli, shop):
+    cli(*NEXT, "--count", 1, "--out", "list.csv")
+    (row,) = read_rows("list.csv")
+    write_rows("list.csv", [{"Colur" if title == "Colour" else title: cell for title, cell in row.items()}])
+    assert "Restore its title" in cli.get_refusal(*APPLY)
+    write_rows("list.csv", [row | {"Type": "type0;type1"}])
+    assert "Type takes one value" in cli.get_refusal(*APPLY)
+    write_rows("list.csv", [row | {"Colour": "colour0;colour1"}])
+    assert cli.run_json(*APPLY)["new_multi_label"] == ["Colour"]
+
+
 @pytest.fixture
 def suspects(cli):
     """An audit's two top rows, both accepted, of a table with a title and a cell of two lines."""

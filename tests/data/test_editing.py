@@ -44,9 +44,9 @@ def test_a_text_file_keeps_its_encoding_quotes_and_other_rows(tmp_path, encoding
         return text.replace("|", delimiter).replace("\n", ending).encode(encoding)
 
     path = tmp_path / "table.csv"
-    path.write_bytes(encode('Décembre\n\n"id"|Type|note\n007| "café" |"=a\n""b"" | c"\n||\n1.50||-5'))
+    path.write_bytes(encode('Décembre\n\n"id"|Type|note\n007| "café" |"=a\n""b"" | c"\n|\xa0|\n1.50||-5'))
     assert write_copy(path, '=x"').read_bytes() == encode(
-        'Décembre\n\n"id"|Type|Type confidence|note\n007| "café" ||"=a\n""b"" | c"\n||\n1.50|"\'=x"""|0.5|-5'
+        'Décembre\n\n"id"|Type|Type confidence|note\n007| "café" ||"=a\n""b"" | c"\n|\xa0|\n1.50|"\'=x"""|0.5|-5'
     )
 
 
@@ -81,6 +81,12 @@ def test_a_label_that_the_encoding_lacks_is_refused(tmp_path):
         ("SUM(A1:$C$9)+LOG10(D2)+B:C+1:3", True, "SUM(A1:$D$9)+LOG10(E2)+B:D+1:3"),
         ('"C1"&Other!C1&Table1[[#This Row],[C1]]&C1', True, '"C1"&Other!C1&Table1[[#This Row],[C1]]&D1'),
         ("C1+'it''s C1'!C1:C2+'C1 b'!C1+[1]Other!C1", False, "C1+'it''s C1'!D1:D2+'C1 b'!C1+[1]Other!C1"),
+        (
+            'VLOOKUP(IF(A1,"a,b",1),$A:$D,3,0)+INDEX(C1:D9,2,2)',
+            True,
+            'VLOOKUP(IF(A1,"a,b",1),$A:$E,4,0)+INDEX(D1:E9,2,2)',
+        ),
+        ("INDEX(B1:D9,VLOOKUP(1,Other!A:D,3),2)", True, "INDEX(B1:E9,VLOOKUP(1,Other!A:D,3),3)"),
         ("C1:XFD1+Tax_C1+1E5+ZZZ1", True, "D1:XFD1+Tax_C1+1E5+ZZZ1"),
     ],
 )
@@ -95,6 +101,8 @@ def workbook_path(tmp_path):
     with xlsxwriter.Workbook(path) as workbook:
         summary = workbook.add_worksheet("Summary")
         summary.write_formula("A1", "=SUM('My data'!C3:C4)+C1", None, 30)
+        summary.write_formula("A2", "=VLOOKUP(1,Table1[],3)+VLOOKUP(1,Everything,4)")
+        workbook.define_name("Everything", "='My data'!$A:$D")
         chart = workbook.add_chart({"type": "bar"})
         chart.add_series({"values": "='My data'!$C$3:$C$4"})
         summary.insert_chart("D2", chart)
@@ -129,6 +137,7 @@ def test_a_workbook_keeps_its_sheets_formats_and_references(workbook_path):
     ]
     assert sheet["B4"].data_type == "s" and sheet["B4"].font.i and sheet["D4"].font.i and sheet["C2"].font.b
     assert (sheet["E3"].value, workbook["Summary"]["A1"].value) == ("=D3*2", "=SUM('My data'!D3:D4)+C1")
+    assert workbook["Summary"]["A2"].value == "=VLOOKUP(1,Table1[],4)+VLOOKUP(1,Everything,5)"
     assert workbook.defined_names["Prices"].value == "'My data'!$D$3:$D$4"
     assert (str(sheet.merged_cells), sheet.freeze_panes) == ("A1:E1", "E3")
     assert sheet.column_dimensions["D"].width == sheet.column_dimensions["B"].width > 30

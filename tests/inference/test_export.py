@@ -11,7 +11,7 @@ import numpy as np
 import open_clip
 import pytest
 import torch
-from helpers import FAST_SETTINGS, TINY_CONFIG
+from helpers import FAST_SETTINGS, TINY_CONFIG, read_rows, write_rows
 from PIL import Image, ImageCms
 from safetensors.torch import save_file
 
@@ -174,3 +174,19 @@ def test_the_size_limit_counts_the_pairs_text_features(cli, get_trained_run, mon
     monkeypatch.setattr(writer, "TagGraph", None)
     assert "is for its 12 pairs" in cli.get_refusal("export", get_trained_run("best")["run"], "--out", "model")
     assert not Path("model").exists()
+
+
+@pytest.mark.slow
+def test_a_run_with_one_labelled_column_and_one_without_labels(cli, dataset_directory, tiny_backbone):
+    images = dataset_directory / "images"
+    labels = read_rows(dataset_directory / "labels.csv")
+    write_rows("table.csv", [{"Photo": Path(row["image"]).name, "Shape": row["obj"]} for row in labels])
+    czsl_cache.init_data("table.csv", images=images, obj_column="Shape", values={"Colour": "red,green"})
+    czsl_cache.extract("dataset.toml", tiny_backbone, needs="best")
+    czsl_cache.train("best", "dataset.toml", settings=FAST_SETTINGS["best"], out="run")
+    czsl_cache.export("run", "exported")
+    actual = runpy.run_path("exported/predict.py")["Model"](Path("exported")).predict(images / "000.png", True)
+    (expected,) = czsl_cache.predict("run", images / "000.png", tag_novel=True)
+    assert actual["predictions"] == expected["predictions"] == []
+    for name in ("Shape", "Colour"):
+        assert actual["columns"][name][0] == pytest.approx(expected["columns"][name][0], abs=0.03)

@@ -13,6 +13,7 @@ from ..readers.table import SAVE_HINT, Dialect, Table, read_content
 from .edits import Cell, ColumnEdit, list_insertions
 
 _LINE_ENDING = re.compile(r"\r\n|\r|\n|\Z")
+_TEXT_CHARACTER = re.compile(r'[^\s"\0\u200b\ufeff]')
 
 
 class _Record(NamedTuple):
@@ -83,7 +84,7 @@ def write_text_copy(table: Table, edits: Sequence[ColumnEdit], path: Path, is_co
     parts = []
     for line, fields, ending in _iterate_records(_read_text(table), dialect):
         is_row = line in row_lines
-        is_header = not is_row and line >= table.header_line and any(field.strip(' "') for field in fields)
+        is_header = not is_row and line >= table.header_line and any(map(_TEXT_CHARACTER.search, fields))
         if is_row or is_header:  # The header may be repeated among the rows.
             fields += [""] * (width - len(fields))
             for edit in replacements:

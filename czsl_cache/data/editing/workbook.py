@@ -22,6 +22,7 @@ from .workbook_parts import Element, find_elements
 
 WORKBOOK_PART = "xl/workbook.xml"
 _ROWS_START = re.compile(r"<(?:\w+:)?sheetData\b[^>]*(?<!/)>")
+_FORMULA_START = re.compile(rb"<(?:\w+:)?(?:f|formula\d?|hyperlink)[\s>]")
 _ROWS_END = re.compile(r"</(?:\w+:)?sheetData>")
 _REFERRING_PARTS = re.compile(r"xl/(workbook|(charts/chart|tables/|pivotCache/pivotCacheDefinition)[^/]*)\.xml")
 _ANCHORED_TYPES = ("table", "comments", "threadedComment", "drawing", "vmlDrawing", "pivotTable")
@@ -84,17 +85,21 @@ class _WorkbookEditor:
         insertions = list_insertions(edits)
         self._titles = [edit.title for edit in insertions]
         self._shift = ColumnShift(sheet_name, [edit.column_index for edit in insertions])
+        for element in find_elements(_parse_part(archive.read(WORKBOOK_PART)), "definedName"):
+            self._shift.add_name(element.get("name", ""), element.text or "", is_on_sheet=False)
+        for root in (_parse_part(archive.read(part)) for part_type, part in relationships if part_type == "table"):
+            self._shift.add_name(root.get("displayName", ""), root.get("ref", ""), is_on_sheet=True)
 
     def edit_part(self, name: str, content: bytes) -> Iterator[bytes]:
         """Yield the new content of the part `name`."""
         is_anchored = name in self._anchored_parts
         if name == self._sheet_part:
             yield from self._edit_worksheet(content.decode(), is_edited_sheet=True)
-        elif name in self._worksheets.values() and b"!" in content:
+        elif name in self._worksheets.values() and _FORMULA_START.search(content):
             yield from self._edit_worksheet(content.decode(), is_edited_sheet=False)
         elif is_anchored or name in _PACKAGE_PARTS or _REFERRING_PARTS.fullmatch(name):
             root = _parse_part(content)
-            workbook_parts.remove_calculation_chain(root)
+            workbook_parts.request_recalculation(root)
             workbook_parts.move_formulas(root, self._shift, is_anchored)
             if is_anchored:
                 workbook_parts.move_addresses(root, self._shift, self._header_number, self._titles)

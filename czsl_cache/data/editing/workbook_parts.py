@@ -133,8 +133,10 @@ def move_column_formats(sheet: Element, shift: ColumnShift, titles: Sequence[str
         rows.addprevious(group)
 
 
-def remove_calculation_chain(root: Element) -> None:
-    """Remove the entries of the formulas' order, which lists their old addresses. A spreadsheet rebuilds it."""
+def request_recalculation(root: Element) -> None:
+    """Have a spreadsheet compute all formulas when it opens the file. Their stored order has the old addresses."""
+    for element in find_elements(root, "calcPr"):
+        element.set("fullCalcOnLoad", "1")
     for element in find_elements(root, "Relationship", "Override"):
         if element.get("Target", element.get("PartName", "")).endswith("calcChain.xml"):
             _remove_element(element)

@@ -16,6 +16,7 @@ from ..dataset import UNSPLIT
 from .cells import EmbeddedCell, detect_separators, split_cell
 from .formats import read_any_table
 from .groups import find_group_column
+from .marks import is_mark_title
 from .products import split_image_cell
 from .table import Table, normalize_title, parse_split
 from .variants import attach_variant_options, is_size_option
@@ -122,7 +123,7 @@ def guess_columns(
     candidates = {
         title: cells
         for title, cells in columns.items()
-        if title not in used_titles and not is_size_option(table, title)
+        if title not in used_titles and not is_size_option(table, title) and not is_mark_title(table, title)
     }
     obj_title, attr_titles = _guess_label_columns(candidates, needs_obj=not obj_name)
     return ColumnGuess(image_title, image_directory, obj_name or obj_title, list(attr_names) or attr_titles)

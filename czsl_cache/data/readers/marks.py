@@ -12,11 +12,18 @@ from .table import Table
 CHOSEN_TITLE = "czsl chosen"
 """A row with any text in this column was chosen for labelling by a model."""
 CHOSEN_MARK = "yes"
+UNCALIBRATED_TITLE = "czsl uncalibrated"
+"""Lists, on each row, the filled columns whose confidence no label supports."""
 _CONFIDENCE = re.compile(r"0([.,]\d+)?|1([.,]0+)?")
 
 
 def format_confidence_title(title: str) -> str:
     return f"{title} confidence"
+
+
+def is_mark_title(table: Table, title: str) -> bool:
+    """Return whether `fill` or `data apply` adds such a column to `table`."""
+    return title in (CHOSEN_TITLE, UNCALIBRATED_TITLE, *map(format_confidence_title, table.header))
 
 
 def list_mark_titles(description: Description) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 import xxhash
 
 from ...errors import UserError, format_parameter
+from ...runtime.logging import logger
 from ...storage.outputs import OutputFile, replace_outputs, require_distinct_output
 from ...storage.tables import format_csv
 from ..dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset
@@ -23,8 +25,8 @@ from ..readers.groups import EXPLICIT_GROUP_COLUMN, find_group_column, read_grou
 from ..readers.guessing import find_set_column
 from ..readers.table import Table
 from ..sheet import Sheet, create_column_edit
-from ..sources import DataSource, find_description
-from .generation import is_usable_split
+from ..sources import DataSource, find_description, has_labels_file
+from .generation import get_missing_splits, is_usable_split
 
 
 def write_split_table(
@@ -36,18 +38,22 @@ def write_split_table(
 
     Args:
         group: The group column, `none`, or None for the source's own.
-        assign_splits: Splits a data set that has no splits.
+        assign_splits: Completes the split of a data set.
         overwrite: Whether to replace an `out` that has other content.
     """
-    source = find_description(path) or DataSource.from_labels_csv(path, str(out))
-    source_table = _read_unsplit_table(source, out, group)
-    loaded = build_dataset(source, source_table, keep_repeated_rows=source.preset is not None)
-    dataset = loaded.dataset.with_split(np.full_like(loaded.dataset.split, UNSPLIT))
+    source = _find_split_source(path, out)
+    source_table, set_column = _read_unsplit_table(source, out, group)
+    loaded = _load_initial_split(source, source_table, set_column)
+    dataset = loaded.dataset
+    targets = get_missing_splits(dataset.select_rows(dataset.is_labelled))
     if group and not source_table.description.group_column:  # This also disables the grouping by file name.
         dataset = replace(dataset, groups=None, group_column=None)
 
+    if not targets:
+        raise UserError(f"{path} has no labelled image to split.")
     dataset = assign_splits(dataset)
-    if not is_usable_split(dataset, (VAL, TEST)):
+    dataset = replace(dataset, split=np.where(dataset.split == UNSPLIT, loaded.dataset.split, dataset.split))
+    if not is_usable_split(dataset, targets):
         unit = "pairs" if dataset.split_policy == "compositional" else "images"
         group_condition = " and no group is divided" if dataset.group_column else ""
         raise UserError(
@@ -63,8 +69,32 @@ def write_split_table(
     return replace(dataset, name=out.stem, source=str(get_description_path(out)))
 
 
-def _read_unsplit_table(source: DataSource, out: Path, group: str | None) -> SourceTable:
-    """Return the table without a set column, and with the group column `group`. Also check the outputs' paths."""
+def _find_split_source(path: Path, out: Path) -> DataSource:
+    if path.is_dir() and not has_labels_file(path):
+        return DataSource.from_image_directory(path, str(path.absolute()))
+    return find_description(path) or DataSource.from_labels_csv(path, str(out))
+
+
+def _load_initial_split(source: DataSource, source_table: SourceTable, set_column: str | None) -> LoadedData:
+    """Return the data with its own split if that lacks only val, as training keeps it; otherwise with none."""
+    keep_repeated_rows = source.preset is not None
+    if set_column:
+        with suppress(UserError):  # The column that is to be replaced may be absent or invalid.
+            description = source_table.description.with_values(set_column=set_column)
+            loaded = build_dataset(source, source_table._replace(description=description), keep_repeated_rows)
+            missing_splits = get_missing_splits(loaded.dataset.select_rows(loaded.dataset.is_labelled))
+            if missing_splits == (VAL,) and TEST in loaded.dataset.split:
+                return loaded
+            if not missing_splits:
+                logger.warning(f"{source.name} has a complete split of its own, which the copy replaces.")
+    return build_dataset(source, source_table, keep_repeated_rows)
+
+
+def _read_unsplit_table(source: DataSource, out: Path, group: str | None) -> tuple[SourceTable, str | None]:
+    """Return the table without a set column and with the group column `group`, and the name of its own set column.
+
+    Also check the outputs' paths.
+    """
     if source.preset is None:
         require_distinct_output(get_description_path(out), [source.path])
     if group and source.description.pattern:
@@ -79,7 +109,8 @@ def _read_unsplit_table(source: DataSource, out: Path, group: str | None) -> Sou
     require_distinct_output(out, [source_table.table.path])
     if source.preset is None and out.suffix.lower() != ".csv":
         check_copy_path(source_table.table, out)
-    return source_table._replace(description=source_table.description.with_values(**replaced_columns))
+    set_column = source_table.description.set_column or source.description.set_column
+    return source_table._replace(description=source_table.description.with_values(**replaced_columns)), set_column
 
 
 def _relocate_labels_csv(source_table: SourceTable, dataset: Dataset, out: Path, group: str | None) -> Table:

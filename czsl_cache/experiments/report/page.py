@@ -7,6 +7,7 @@ from typing import Any
 from ...artifacts.run import SWEEP_FILE, SWEEP_FORMAT, list_kept_directories, load_finished_runs
 from ...directories import Folders
 from ...display.pages import render_page
+from ...runtime.logging import logger
 from ...storage.documents import read_json
 from ...storage.paths import slugify
 from ..grouping import compute_source_id, group_members
@@ -26,7 +27,9 @@ class Report:
     def __init__(self, paths: Sequence[Path], split: str | None, world: str | None) -> None:
         self._sweeps: list[dict[str, Any]] = []
         run_paths = [run_path for path in paths for run_path in self._expand_sweep(path)]
-        self._sources = load_sources(list(dict.fromkeys(run_paths)), split, world, prefers_test=True)
+        self._sources = load_sources(
+            _omit_unlabelled_runs(list(dict.fromkeys(run_paths))), split, world, prefers_test=True
+        )
         self._scored = [scored for seeds in self._sources.seeds for scored in seeds]
         self._groups = _group_seeds(self._scored)
         self._curve_charts = build_curve_charts(self._groups, self._sources.topk)
@@ -57,7 +60,10 @@ class Report:
                     column_names |= dict.fromkeys(column.name for column in run.labels.dataset.columns)
                 pairs = describe_pairs(scored, split, folders) if scored.pair_outcomes else {"metrics": None}
                 style = {"name": str(scored.path), "title": name, "colour": get_colour(index)}
-                details.append(pairs | style | {"run": run, "tags": tags, "is_catalogue": is_catalogue})
+                has_auc = bool(scored.pair_outcomes and scored.pair_outcomes.unseen.any())
+                has_summary_row = has_auc if is_catalogue else bool(scored.pair_outcomes)
+                flags = {"is_catalogue": is_catalogue, "has_summary_row": has_summary_row}
+                details.append(pairs | style | flags | {"run": run, "tags": tags})
         return render_page(
             Path(__file__).with_name("page.html"),
             runs=details,
@@ -93,6 +99,16 @@ class Report:
             for run in (scored.run for scored in seeds if scored.run):
                 if chart := build_precision_chart(run, load_reported_outcomes(run, self._sources.split)):
                     yield chart._replace(name=f"{chart.name}-{slugify(name)}-seed-{run.record.seed}")
+
+
+def _omit_unlabelled_runs(paths: list[Path]) -> list[Path]:
+    """Return `paths` without the runs that have no metrics, unless nothing else remains."""
+    omitted = [path for path in paths if path.is_dir() and not load_finished_runs(path)[0].has_labels]
+    if len(omitted) == len(paths):
+        return paths
+    for path in omitted:
+        logger.warning(f"{path} is omitted: it had no labels, so it has no metrics.")
+    return [path for path in paths if path not in omitted]
 
 
 def _group_seeds(scored_splits: Sequence[ScoredSplit]) -> list[NamedSeeds]:

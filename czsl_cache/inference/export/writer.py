@@ -24,6 +24,7 @@ from ...images.views import MAX_PATCHES, TARGET_PATCHES
 from ...runtime.logging import logger
 from ...storage.atomic import format_size, require_space
 from ...storage.outputs import OutputFile, replace_outputs
+from ...tagging.precision import UNREACHABLE
 from ...tagging.selection import TagSelector
 from ...tagging.tagger import Tagger
 from ..session import InferenceSession, list_views
@@ -131,7 +132,7 @@ def _describe_model(session: InferenceSession, selector: TagSelector, target_pre
         "outputs": ["pairs", *(f"column{index}" for index in range(len(selector.columns))), "novelty"],
         "preprocessing": describe_preprocessing(session.backbone.preprocess),
         "target_precision": target_precision,
-        "min_pair_probability": float(selector.min_pair_probability),
+        "min_pair_probability": float(selector.min_pair_probability) if session.run.has_pairs else UNREACHABLE,
         "novelty_threshold": selector.novelty_threshold,
         "columns": [
             vars(column) | {"thresholds": thresholds.tolist(), "min_probability": minimum}
