@@ -69,28 +69,31 @@ def _count_random_rows(scores: SheetScores, columns: Sequence[ColumnScores], cou
 
 
 def choose_rows(scores: SheetScores, run: Run, columns: Sequence[ColumnScores], count: int) -> list[NextRow]:
-    """Return at most `count` rows, one of each product, with the greatest total doubt in their blank `columns`."""
+    """Return at most `count` rows, one of each product: in turn, the blank cell with the least margin of each column.
+
+    A sum over the columns would prefer odd photos, which are doubtful in all of them and teach little.
+    """
     dataset = scores.cached.dataset
     keys = scores.cached.keys
     product_ids = get_product_ids(dataset)
     unit_ids = group_rows(product_ids + 1, keys)
 
-    doubts = np.zeros(len(dataset))
-    is_candidate = np.zeros(len(dataset), bool)
+    shuffled = np.argsort(hash_texts(keys.astype(str).tolist(), _HASH_SEED), kind="stable")
+    ranks = np.full(len(dataset), np.inf)
     for column in columns:
         is_open = ~column.labels.is_known & (find_product_labels(column.labels, product_ids).source_rows == UNKNOWN)
-        doubts += np.where(is_open, 1 - _compute_margins(scores, column), 0)
-        is_candidate |= is_open
+        rows = shuffled[is_open[shuffled]]
+        rows = rows[np.argsort(_compute_margins(scores, column)[rows], kind="stable")]
+        ranks[rows] = np.minimum(ranks[rows], np.arange(len(rows)))
 
-    shuffled = np.argsort(hash_texts(keys.astype(str).tolist(), _HASH_SEED), kind="stable")
-    shuffled = shuffled[is_candidate[shuffled]]
+    shuffled = shuffled[np.isfinite(ranks[shuffled])]
     is_unchosen = ~np.isin(unit_ids, unit_ids[dataset.chosen_mask])
     random_rows = _take_distinct(shuffled[is_unchosen[shuffled]], unit_ids, _count_random_rows(scores, columns, count))
 
     is_excluded = _find_scored_rows(scores, run, unit_ids) | np.isin(unit_ids, unit_ids[random_rows])
     remaining = shuffled[~is_excluded[shuffled]]
-    by_doubt = remaining[np.argsort(-doubts[remaining], kind="stable")]
-    chosen_rows = _take_distinct(by_doubt, unit_ids, count - len(random_rows))
+    by_rank = remaining[np.argsort(ranks[remaining], kind="stable")]
+    chosen_rows = _take_distinct(by_rank, unit_ids, count - len(random_rows))
     return _describe_rows(scores, random_rows, is_chosen=False) + _describe_rows(scores, chosen_rows, is_chosen=True)
 
 

@@ -56,7 +56,8 @@ def assess_head(
         split: ScoringPass.run(head, dataset, split, load_features).score_closed_world() for split in splits
     }
     mask, calibration, feasibility = fit_pairs(closed_worlds[VAL], table)
-    tag_model = fit_tag_model(out_of_fold or closed_worlds[VAL].scoring_pass, mask, calibration, novelty)
+    fitted_pass = out_of_fold or closed_worlds[VAL].scoring_pass
+    tag_model = fit_tag_model(fitted_pass, mask, calibration, novelty, is_small=out_of_fold is not None)
 
     k = head.settings.metric_topk
     outcomes = {}

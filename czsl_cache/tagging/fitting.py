@@ -25,9 +25,16 @@ _THRESHOLD_GRID = np.arange(0.2, 0.71, 0.05)
 
 
 def fit_tag_model(
-    val: ScoringPass, mask: np.ndarray | None, calibration: Calibration, novelty: NoveltyModel | None = None
+    val: ScoringPass,
+    mask: np.ndarray | None,
+    calibration: Calibration,
+    novelty: NoveltyModel | None = None,
+    is_small: bool = False,
 ) -> TagModel:
-    """Fit on a sample of val in the open world. `calibration` is the run's, and `novelty` is passed through."""
+    """Fit on a sample of val in the open world.
+
+    `calibration` is the run's, `novelty` is passed through, and `is_small` is that of `fit_thresholds`.
+    """
     vocabulary = val.head.vocabulary
     schemas = vocabulary.columns if val.head.get_spec().trains_all_columns else get_pair_schemas(vocabulary.columns)
     rows, scores = score_tag_candidates(val, _sample_rows(val))
@@ -52,7 +59,7 @@ def fit_tag_model(
     )
     probabilities = [values.numpy(force=True) for values in tagger.combine_terms(terms, terms[0].new_tensor(weights))]
     thresholds = [
-        _fit_column_thresholds(schema, column, values, sampling_groups)
+        _fit_column_thresholds(schema, column, values, sampling_groups, is_small)
         for schema, column, values in zip(schemas, columns, probabilities, strict=True)
     ]
     model = replace(model, weights=weights, thresholds=thresholds)
@@ -99,13 +106,13 @@ def _compute_terms(tagger: Tagger, scores: PairScores, rows: np.ndarray) -> tupl
 
 
 def _fit_column_thresholds(
-    schema: ColumnSchema, column: Column, probabilities: np.ndarray, sampling_groups: SamplingGroups
+    schema: ColumnSchema, column: Column, probabilities: np.ndarray, sampling_groups: SamplingGroups, is_small: bool
 ) -> np.ndarray:
     if not schema.is_multi_label:
         return np.full(len(schema.values), UNREACHABLE)
     is_known = column.is_known
     truth = encode_multi_hot(column.targets[is_known], len(column.values))
-    return fit_thresholds(probabilities[is_known], truth, sampling_groups.clusters[is_known])
+    return fit_thresholds(probabilities[is_known], truth, sampling_groups.clusters[is_known], is_small)
 
 
 def _compute_tag_bounds(
@@ -151,11 +158,14 @@ def _fit_weights(terms: Tensor, targets: np.ndarray, is_multi_label: bool) -> np
     return np.asarray(minimize(compute_loss, prior, jac=True, bounds=bounds, tol=1e-7).x)
 
 
-def fit_thresholds(probabilities: np.ndarray, truth: np.ndarray, clusters: np.ndarray) -> np.ndarray:
+def fit_thresholds(
+    probabilities: np.ndarray, truth: np.ndarray, clusters: np.ndarray, is_small: bool = False
+) -> np.ndarray:
     """Return each value's threshold in a multi-label column.
 
     A common threshold maximises F1 plus exact-set accuracy. Each value's is shifted from it by one Newton step on
     that value's intercept, shrunk by the step's variance over `clusters`, so that a rare value is not overfitted.
+    If the sample `is_small`, the common threshold is the highest that it cannot distinguish from the best.
     """
     from scipy.special import expit, logit
 
@@ -173,4 +183,14 @@ def fit_thresholds(probabilities: np.ndarray, truth: np.ndarray, clusters: np.nd
 
     grid = sorted(_THRESHOLD_GRID, key=lambda threshold: abs(threshold - 0.5))  # The first one wins a tie.
     options = [expit(logit(threshold) - offsets) for threshold in grid]
-    return np.asarray(max(options, key=compute_score) if len(truth) else options[0])
+    if not len(truth):
+        return np.asarray(options[0])
+    best = max(options, key=compute_score)
+
+    def is_indistinguishable(thresholds: np.ndarray) -> bool:
+        """Each of the score's two terms has a standard error of about √(changed cells) / cells."""
+        is_changed = ~is_top & ((probabilities >= thresholds) != (probabilities >= best))
+        standard_error = 2 * np.sqrt(is_changed.any(1).sum()) / len(truth)
+        return bool(compute_score(thresholds) >= compute_score(best) - standard_error)
+
+    return np.asarray(max(filter(is_indistinguishable, options), key=np.sum) if is_small else best)

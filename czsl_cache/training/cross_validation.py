@@ -16,7 +16,7 @@ from .loop import refit_model
 from .models import create_model
 from .small_catalogues import is_small_catalogue
 
-FOLD_COUNT = 4
+FOLD_COUNT = 3
 
 
 def _create_folds(cached: CachedDataset) -> list[Dataset]:

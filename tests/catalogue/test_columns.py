@@ -11,6 +11,7 @@ from shop import SETTINGS, Shop, train_run
 import czsl_cache
 from czsl_cache.data.schema import UNKNOWN
 from czsl_cache.metrics.bootstrap import bootstrap_accuracy
+from czsl_cache.tagging.fitting import fit_thresholds
 from czsl_cache.tagging.metrics import ColumnCounter
 from czsl_cache.training.loop import find_best_epoch
 
@@ -112,6 +113,15 @@ def test_compare_gives_each_column_a_paired_interval(cli, results):
 def test_a_small_val_selects_the_latest_epoch_that_it_cannot_distinguish_from_the_best(extra, expected):
     scores = [70, 80, 76, 65]
     assert find_best_epoch([{"epoch": i, "val": {"tags": x}} | extra for i, x in enumerate(scores, 1)]) == expected
+
+
+@pytest.mark.parametrize("copy_count, is_tagged", [(1, False), (50, True)])
+def test_a_small_sample_lowers_a_multi_label_threshold_only_on_evidence(copy_count, is_tagged):
+    probabilities = np.tile([[0.9, 0.55]] * 3 + [[0.9, 0.01]] * 7, (copy_count, 1))
+    truth = np.tile([[True, True]] * 2 + [[True, False]] * 8, (copy_count, 1))
+    clusters = np.arange(len(truth))
+    assert fit_thresholds(probabilities, truth, clusters)[1] < 0.55
+    assert (fit_thresholds(probabilities, truth, clusters, is_small=True)[1] < 0.55) == is_tagged
 
 
 def test_photos_of_one_product_are_resampled_together():
