@@ -145,7 +145,7 @@ def create_change_edits(sheet: Sheet, changes: Sequence[Change], path: Path) -> 
         read_split = sheet.create_cell_reader(set_name)
         if any(map(read_split, table.lines)):
             edits.append(create_column_edit(table, set_name, {x: SPLITS[TRAIN] for x in lines if not read_split(x)}))
-    chosen_lines = {sheet.lines[cell.row] for cell in cells if cell.is_chosen}
+    chosen_lines = {cell.line for cell in cells if cell.is_chosen}
     if chosen_lines:
         edits.append(create_column_edit(table, CHOSEN_TITLE, dict.fromkeys(chosen_lines, CHOSEN_MARK)))
     return edits, AppliedChanges(

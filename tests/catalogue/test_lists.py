@@ -173,3 +173,14 @@ def test_a_label_on_a_products_first_row_is_corrected_there(cli):
     write_rows("list.csv", [row | {"accept": "yes"} for row in read_rows("list.csv")])
     cli(*APPLY)
     assert [row["Type"] for row in read_rows("labelled.csv")[10:12]] == [true_type, ""]
+
+
+def test_all_photos_that_share_a_chosen_label_count_as_chosen(cli):
+    shop = Shop()
+    rows = [row | {"Type": "" if index % 2 else row["Type"]} for index, row in enumerate(shop.hide_labels(300))]
+    shop.prepare_run(rows, ["Type"])
+    cli(*NEXT, "--count", 20, "--out", "list.csv")
+    write_rows("list.csv", [row | {"accept": "yes"} for row in read_rows("list.csv")])
+    cli(*APPLY)
+    assert not any(row["Type"] for row in read_rows("labelled.csv")[1::2])
+    assert Run.read(Path(train_run("labelled.toml")["run"])).labels.dataset.chosen_mask.sum() == 40

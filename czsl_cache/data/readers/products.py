@@ -7,6 +7,7 @@ from ...images.decoding import IMAGE_SUFFIXES
 from ..description import Description
 from .cells import LIST_SEPARATOR, EmbeddedCell
 from .groups import read_groups
+from .marks import CHOSEN_TITLE
 from .table import Table
 
 ROW_GROUP_TITLE = "photos of one row"
@@ -84,7 +85,8 @@ def share_product_labels(table: Table, description: Description) -> Table:
         return table
 
     new_rows = [list(row) for row in table.rows]
-    for name in filter(None, (*description.label_names, description.set_column)):
+    mark_names = [CHOSEN_TITLE] if table.has_columns([CHOSEN_TITLE]) else []
+    for name in filter(None, (*description.label_names, description.set_column, *mark_names)):
         index = table.require_column(name)
         for rows in groups:
             label = table.rows[rows[0]][index]
