@@ -14,7 +14,7 @@ from ..cache.cached_dataset import CachedDataset
 from ..cache.store import Feature
 from ..data.columns import Column
 from ..data.schema import UNKNOWN
-from ..data.sheet import Sheet
+from ..data.sheet import DEFAULT_SEPARATOR, Sheet
 from ..data.splits.groups import assign_folds
 from ..errors import UserError
 from ..runtime.logging import logger, track_progress
@@ -23,7 +23,6 @@ from .probes import compute_probe_scores
 from .projection import project_features
 
 FOLD_COUNT = 5
-VALUE_SEPARATOR = ";"
 _LOGIT_SCALES = np.geomspace(0.5, 4, 13).tolist()
 _NOISE_RATES = np.geomspace(0.002, MAX_NOISE_RATE, 18).tolist()
 _MAX_CALIBRATION_LOGITS = 1 << 18
@@ -33,7 +32,7 @@ _ADDITION = 2
 
 
 class Suspect(TypedDict):
-    """A cell whose label is less probable than `suggestion`. Several values are joined by `VALUE_SEPARATOR`."""
+    """A cell whose label is less probable than `suggestion`. Several values are joined by `DEFAULT_SEPARATOR`."""
 
     image: str
     column: str
@@ -79,8 +78,8 @@ class ColumnAudit:
         return Suspect(
             image=sheet.dataset.images[sheet_row],
             column=self.column.name,
-            label=VALUE_SEPARATOR.join(self.column.get_labels(row)),
-            suggestion=VALUE_SEPARATOR.join(values[value] for value in sorted(edited)),
+            label=DEFAULT_SEPARATOR.join(self.column.get_labels(row)),
+            suggestion=DEFAULT_SEPARATOR.join(values[value] for value in sorted(edited)),
             score=round(probability, 6),
             row=sheet.get_row_number(sheet.find_label_line(sheet_row, column_index)),
             id=sheet.get_id(sheet_row),

@@ -8,9 +8,9 @@ from ..artifacts.run import load_stored_labels
 from ..catalogue.applying import AppliedChanges, create_change_edits
 from ..catalogue.lists import read_changes
 from ..data.check import DatasetSummary, summarize_dataset
-from ..data.described_copy import describe_copy, get_description_path, write_described_copy
+from ..data.described_copy import describe_copy, get_description_path, write_described_table
 from ..data.description import Description, format_relative_path
-from ..data.editing.copies import check_copy_path
+from ..data.editing.copies import check_copy_path, write_table_copy
 from ..data.initialization import InitResult, write_description
 from ..data.readers.formats import list_parquet_files, read_any_table
 from ..data.readers.guessing import create_columns_error, guess_columns
@@ -161,7 +161,8 @@ def apply_labels(
         files.append(get_description_path(out))
     for path in files:
         require_distinct_output(path, [file, sheet.source.path])
-    write_described_copy(sheet.table, edits, description, out, "these labels", overwrite)
+    write_table = partial(write_table_copy, sheet.table, edits, suffix=out.suffix)
+    write_described_table(write_table, description, out, "these labels", overwrite)
     return attach_formatter(ApplyResult(files=list(map(str, files)), **applied), format_applied_labels)
 
 

@@ -31,7 +31,6 @@ class AppliedChanges(TypedDict):
 
 
 class _CellChange(NamedTuple):
-    row: int
     column_index: int
     line: int
     values: tuple[str, ...]
@@ -92,7 +91,7 @@ class _ChangeResolver:
         if not self._sheet.is_writable(column_index):
             raise _UnfitChangeError(f"{column.name} describes a variant, so it must be edited in the table itself")
         line = self._sheet.find_label_line(row, column_index)
-        return _CellChange(row, column_index, line, tuple(column.respell_values(values)), change.is_chosen)
+        return _CellChange(column_index, line, tuple(column.respell_values(values)), change.is_chosen)
 
 
 def _resolve_changes(sheet: Sheet, changes: Sequence[Change], path: Path) -> list[_CellChange]:

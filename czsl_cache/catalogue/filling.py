@@ -8,10 +8,10 @@ from ..data.editing.edits import ColumnEdit
 from ..data.readers.marks import UNCALIBRATED_TITLE, format_confidence_title
 from ..data.schema import UNKNOWN
 from ..data.sheet import create_column_edit
-from ..data.splits.groups import group_rows
+from ..data.splits.groups import compute_product_ids, group_rows
 from ..tagging.precision import find_threshold
 from ..tagging.selection import compute_cell_confidences
-from .products import average_by_id, find_product_labels, get_product_ids
+from .products import average_by_id, find_product_labels
 from .scores import ColumnScores, SheetScores
 
 _DECIMALS = 3
@@ -122,7 +122,7 @@ def fill_columns(scores: SheetScores, target_precision: float | None) -> tuple[l
     sheet = scores.sheet
     table = sheet.table
     photos = _list_photos(scores)
-    product_ids = get_product_ids(scores.cached.dataset)
+    product_ids = compute_product_ids(scores.cached.dataset)
     uncalibrated_names = scores.model.list_uncalibrated_names()
 
     edits = []

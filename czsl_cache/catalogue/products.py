@@ -5,9 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.columns import Column
-from ..data.dataset import Dataset
 from ..data.schema import UNKNOWN
-from ..data.splits.groups import group_rows
 from ..tagging.precision import compute_lower_bound
 
 MIN_AGREEMENT = 0.75
@@ -27,10 +25,6 @@ class ProductLabels(NamedTuple):
     """The estimated probability that two photos of a product have the same label."""
     min_agreement: float
     """Its lower confidence bound."""
-
-
-def get_product_ids(dataset: Dataset) -> np.ndarray:
-    return np.arange(len(dataset)) if dataset.groups is None else group_rows(dataset.groups)
 
 
 def find_product_labels(column: Column, product_ids: np.ndarray) -> ProductLabels:

@@ -8,9 +8,9 @@ import numpy as np
 from ..artifacts.run import Run
 from ..data.dataset import TEST, VAL
 from ..data.schema import UNKNOWN
-from ..data.splits.groups import group_rows, hash_texts
+from ..data.splits.groups import compute_product_ids, group_rows, hash_texts
 from ..tagging.selection import compute_cell_confidences
-from .products import find_product_labels, get_product_ids
+from .products import find_product_labels
 from .scores import ColumnScores, SheetScores
 
 MIN_RANDOM_COUNT = 100
@@ -75,7 +75,7 @@ def choose_rows(scores: SheetScores, run: Run, columns: Sequence[ColumnScores], 
     """
     dataset = scores.cached.dataset
     keys = scores.cached.keys
-    product_ids = get_product_ids(dataset)
+    product_ids = compute_product_ids(dataset)
     unit_ids = group_rows(product_ids + 1, keys)
 
     shuffled = np.argsort(hash_texts(keys.astype(str).tolist(), _HASH_SEED), kind="stable")

@@ -24,6 +24,7 @@ from ..errors import UserError
 from ..evaluation.scoring import PairScorer, create_feature_loader, get_block_size
 from ..runtime.device import retain_freed_memory
 from ..runtime.logging import logger
+from ..tagging.metrics import list_true_indices
 from ..tagging.model import TagModel
 from ..tagging.selection import TagSelector
 from ..tagging.tagger import Tagger
@@ -61,10 +62,7 @@ class SheetScores:
         """Return each row of the mask `tags` as a cell, in the table's own spellings and with its separator."""
         values = column.labels.respell_values(self.model.columns[column.model_index].values)
         separator = self.sheet.get_separators(column.index)[0]
-        cells: list[list[str]] = [[] for _ in range(len(tags))]
-        for row, index in np.argwhere(tags).tolist():
-            cells[row].append(values[index])
-        return list(map(separator.join, cells))
+        return [separator.join(values[index] for index in indices) for indices in list_true_indices(tags)]
 
 
 def load_sheet_for_run(data: str | Path, model: TagModel, folders: Folders) -> Sheet:

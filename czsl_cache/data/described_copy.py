@@ -1,14 +1,11 @@
-"""Writing an edited copy of a table, with the description under which it is the same data set."""
+"""Writing a copy of a table, with the description under which it is the same data set."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from ..storage.outputs import OutputFile, hash_file, replace_outputs
 from .description import Description, format_relative_path
-from .editing.copies import write_table_copy
-from .editing.edits import ColumnEdit
 from .initialization import create_description_output
-from .readers.table import Table
 from .sheet import Sheet
 
 
@@ -22,10 +19,10 @@ def describe_copy(sheet: Sheet, out: Path) -> Description:
     return sheet.description.with_values(table=out.name, images=images, pattern=None)
 
 
-def write_described_copy(
-    table: Table, edits: Sequence[ColumnEdit], description: Description | None, out: Path, kind: str, overwrite: bool
+def write_described_table(
+    write_table: Callable[[Path], None], description: Description | None, out: Path, kind: str, overwrite: bool
 ) -> None:
-    """Write the edited `table` to `out`, and any description beside it.
+    """Write a table to `out` through `write_table`, which gets a temporary path, and any description beside it.
 
     Without `overwrite`, only a file with the same content is replaced. `kind` says what it holds, in that error.
     """
@@ -34,7 +31,7 @@ def write_described_copy(
     if description:
         outputs.append(create_description_output(get_description_path(out), description, overwrite))
     with replace_outputs(outputs) as temporary_paths:
-        write_table_copy(table, edits, temporary_paths[0], out.suffix)
+        write_table(temporary_paths[0])
         sources.append(hash_file(temporary_paths[0]))
         if description:
             temporary_paths[1].write_bytes(description.format_toml().encode())

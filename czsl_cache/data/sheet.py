@@ -40,7 +40,7 @@ class Sheet:
         self._loaded = loaded
         self._cells_by_line = dict(zip(self.table.lines, self.table.rows, strict=True))
 
-    @property
+    @cached_property
     def has_file(self) -> bool:
         """False if the labels come from directory names, or from the field's layout."""
         return get_table_format(self.table) != "none"

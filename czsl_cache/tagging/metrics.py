@@ -64,7 +64,7 @@ def _compute_histogram(probabilities: np.ndarray) -> np.ndarray:
     return np.bincount((probabilities * _BIN_COUNT).astype(int), minlength=_BIN_COUNT + 1)
 
 
-def _list_true_indices(mask: np.ndarray) -> list[list[int]]:
+def list_true_indices(mask: np.ndarray) -> list[list[int]]:
     indices: list[list[int]] = [[] for _ in range(len(mask))]
     for row, index in np.argwhere(mask).tolist():
         indices[row].append(index)
@@ -121,8 +121,8 @@ class ColumnCounter:
     def _count_confusions(self, is_missed: np.ndarray, is_spurious: np.ndarray) -> None:
         """Pair each missed label of an image with each of its spurious tags, or with UNKNOWN if it has none."""
         rows = np.flatnonzero(is_missed.any(1) | is_spurious.any(1))
-        labels = _list_true_indices(is_missed[rows])
-        tags = _list_true_indices(is_spurious[rows])
+        labels = list_true_indices(is_missed[rows])
+        tags = list_true_indices(is_spurious[rows])
         for row_labels, row_tags in zip(labels, tags, strict=True):
             self._confusions.update(product(row_labels or [UNKNOWN], row_tags or [UNKNOWN]))
 

@@ -22,6 +22,11 @@ def group_rows(*columns: Sequence[str] | np.ndarray) -> np.ndarray:
     return label_components(len(columns[0]), np.hstack(edges))
 
 
+def compute_product_ids(dataset: Dataset) -> np.ndarray:
+    """Return an id for each row, shared by equal values of the group column."""
+    return np.arange(len(dataset)) if dataset.groups is None else group_rows(dataset.groups)
+
+
 def hash_texts(texts: Iterable[str], seed: int = 0) -> np.ndarray:
     digests = (xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"), seed % 2**64) for text in texts)
     return np.fromiter(digests, np.uint64)

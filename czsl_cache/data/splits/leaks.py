@@ -7,7 +7,7 @@ import numpy as np
 
 from ...errors import format_count
 from ..dataset import TEST, UNSPLIT, Dataset
-from .groups import group_rows
+from .groups import compute_product_ids, group_rows
 
 
 class Relations(NamedTuple):
@@ -21,8 +21,7 @@ class Relations(NamedTuple):
     def create(cls, dataset: Dataset, keys: np.ndarray, clusters: np.ndarray) -> "Relations":
         """`keys` are the images' content keys. `clusters` are equal and non-zero for near-duplicates."""
         digests = [] if dataset.embedding_digests is None else [dataset.embedding_digests]
-        groups = np.arange(len(dataset)) if dataset.groups is None else group_rows(dataset.groups)
-        return cls(group_rows(keys, dataset.images, *digests), group_rows(clusters), groups)
+        return cls(group_rows(keys, dataset.images, *digests), group_rows(clusters), compute_product_ids(dataset))
 
     def compute_group_ids(self) -> np.ndarray:
         """Return an id for each row, shared by all rows that a chain of relations connects."""

@@ -4,21 +4,20 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from ...errors import UserError, format_parameter
 from ...runtime.logging import logger
-from ...storage.outputs import OutputFile, replace_outputs, require_distinct_output
-from ...storage.tables import format_csv
+from ...storage.outputs import require_distinct_output
+from ...storage.tables import write_csv
 from ..dataset import SPLITS, TEST, TRAIN, UNSPLIT, VAL, Dataset
-from ..described_copy import describe_copy, get_description_path, write_described_copy
+from ..described_copy import describe_copy, get_description_path, write_described_table
 from ..description import Description
-from ..editing.copies import check_copy_path, get_table_format
+from ..editing.copies import check_copy_path, get_table_format, write_table_copy
 from ..editing.edits import ColumnEdit
-from ..initialization import create_description_output
 from ..loading import LoadedData, SourceTable, build_dataset, read_source_table
 from ..readers.cells import LIST_SEPARATOR, EmbeddedCell
 from ..readers.groups import EXPLICIT_GROUP_COLUMN, find_group_column, read_groups
@@ -142,7 +141,8 @@ def _write_described_copy(sheet: Sheet, loaded: LoadedData, dataset: Dataset, ou
     if out.suffix.lower() == ".csv" and get_table_format(table) != "csv":
         description = description.with_values(sheet=None, encoding=None, separators=_add_list_separators(loaded))
         edits += _list_text_edits(sheet)
-    write_described_copy(table, edits, description, out, "a split", overwrite)
+    write_table = partial(write_table_copy, table, edits, suffix=out.suffix)
+    write_described_table(write_table, description, out, "a split", overwrite)
 
 
 def _list_text_edits(sheet: Sheet) -> Iterator[ColumnEdit]:
@@ -184,11 +184,5 @@ def list_relative_paths(dataset: Dataset, directory: Path) -> list[str]:
 
 def write_table_files(table: Table, description: Description | None, out: Path, overwrite: bool) -> None:
     """Write `table` to `out`, with any description beside it. Without `overwrite`, no other split is replaced."""
-    content = format_csv([table.header, *table.rows]).encode("utf-8-sig", "replace")
-    outputs = [OutputFile(out, "a split", [xxhash.xxh3_128_hexdigest(content)], overwrite)]
-    if description:
-        outputs.append(create_description_output(out.with_suffix(".toml"), description, overwrite))
-    with replace_outputs(outputs) as temporary_paths:
-        temporary_paths[0].write_bytes(content)
-        if description:
-            temporary_paths[1].write_bytes(description.format_toml().encode())
+    write_table = partial(write_csv, rows=[table.header, *table.rows])
+    write_described_table(write_table, description, out, "a split", overwrite)
